@@ -1,0 +1,1 @@
+"""Measures inferloom on real networks. `python -m benchmarks --help` lists the options."""
