@@ -1,0 +1,42 @@
+"""What the client's calls return, besides descriptions."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from inferloom_client.descriptors import TensorDescriptor, signature
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
+    """One version of a model that is being served, and how many steps of its plan each back end runs."""
+
+    name: str
+    version: int
+    steps_by_backend: dict[str, int]
+
+
+class InferResult(Mapping[str, np.ndarray]):
+    """The outputs of one request by name, with their `descriptors` and the `model` and `version` that ran."""
+
+    def __init__(
+        self, model: str, version: int, arrays: dict[str, np.ndarray], descriptors: dict[str, TensorDescriptor]
+    ) -> None:
+        self.model = model
+        self.version = version
+        self.descriptors = descriptors
+        self._arrays = arrays
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self._arrays[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrays)
+
+    def __len__(self) -> int:
+        return len(self._arrays)
+
+    def __repr__(self) -> str:
+        outputs = ", ".join(f"{name}: {signature(descriptor)}" for name, descriptor in self.descriptors.items())
+        return f"<InferResult of {self.model} version {self.version}: {outputs}>"

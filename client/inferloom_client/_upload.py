@@ -1,0 +1,69 @@
+"""Reads a model's files into the messages of an Upload call."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import grpc
+
+from inferloom_client._errors import InferloomError, invalid_argument
+from inferloom_client.external_data import external_locations
+from inferloom_client.v1 import inference_pb2
+
+_CHUNK_BYTES = 1 << 20
+
+
+class Upload:
+    """Checks the files when made, and reads them when iterated.
+
+    gRPC iterates on a thread of its own and hides exceptions. So a failed read ends the stream early, which the
+    server refuses, and leaves its cause in `failure`.
+    """
+
+    def __init__(self, model: str, version: int | None, model_file: Path) -> None:
+        self.failure: InferloomError | None = None
+        self._model = model
+        if model_file.is_dir():
+            raise invalid_argument(f"{model}: {model_file} is a folder; upload the ONNX file inside it")
+        try:
+            locations = external_locations(model_file)
+            self._files = [model_file, *(_data_file(model_file, str(location)) for location in locations)]
+            sizes = [file.stat().st_size for file in self._files]
+        except OSError as error:
+            raise self._unreadable(error) from None
+        except ValueError as error:
+            raise invalid_argument(f"{model}: {error}") from None
+        self._header = inference_pb2.UploadHeader(model=model, version=version, size_in_bytes=sizes[0])
+        for location, size in zip(locations, sizes[1:], strict=True):
+            self._header.external_files.add(location=str(location), size_in_bytes=size)
+
+    def __iter__(self) -> Iterator[bytes]:
+        yield inference_pb2.UploadRequest(header=self._header).SerializeToString()
+        try:
+            for path in self._files:
+                with path.open("rb") as file:
+                    while chunk := file.read(_CHUNK_BYTES):
+                        yield inference_pb2.UploadRequest(chunk=chunk).SerializeToString()
+        except OSError as error:
+            self.failure = self._unreadable(error)
+
+    def _unreadable(self, error: OSError) -> InferloomError:
+        code = grpc.StatusCode.NOT_FOUND if isinstance(error, FileNotFoundError) else grpc.StatusCode.INVALID_ARGUMENT
+        return InferloomError(code, f"{self._model}: cannot read {error.filename or self._files[0]}: {error.strerror}")
+
+
+def _data_file(model_file: Path, location: str) -> Path:
+    """A model from a stranger must not make us send some other file of the user's, so links are followed first."""
+    folder = model_file.parent
+    file = folder / location
+    inside = Path(os.path.realpath(file)).is_relative_to(os.path.realpath(folder))
+    if not inside and not _linked_to_same_folder(model_file, file):
+        raise ValueError(f"external data {location!r} is a link that leads out of the model's folder")
+    return file
+
+
+def _linked_to_same_folder(*links: Path) -> bool:
+    """A hub cache links every file of a snapshot to one folder of blobs."""
+    if not all(link.is_symlink() for link in links):
+        return False
+    return len({os.path.realpath((link.parent / link.readlink()).parent) for link in links}) == 1

@@ -1,0 +1,75 @@
+"""Starts `inferloom serve` as a real process, on free loopback ports, for the length of a `with` block."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+INFERLOOM = (sys.executable, "-m", "inferloom")
+
+_READY = re.compile(r"Serving on \S+:(\d+), with metrics at http://\S+:(\d+)/metrics")
+_PATIENCE_SECONDS = 280
+
+
+@dataclass(frozen=True)
+class Server:
+    address: str
+    metrics_url: str
+    process: subprocess.Popen[bytes]
+    log_file: Path
+
+    def log(self) -> str:
+        return self.log_file.read_text()
+
+
+def environment(extra: Mapping[str, object] | None = None) -> dict[str, str]:
+    """This process's environment with `extra` added, less the developer's own settings and tokens for inferloom."""
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if name == "INFERLOOM_CACHE_DIR" or not name.startswith("INFERLOOM_")
+    }
+    return kept | {name: str(value) for name, value in (extra or {}).items()}
+
+
+@contextmanager
+def serve(
+    *args: object,
+    env: Mapping[str, object] | None = None,
+    program: Sequence[object] = INFERLOOM,
+    cwd: Path | None = None,
+) -> Iterator[Server]:
+    """Run `inferloom serve *args` and wait until its sources are loaded. `env` is added to the environment."""
+    with tempfile.NamedTemporaryFile(prefix="inferloom-", suffix=".log") as log:
+        process = subprocess.Popen(
+            [str(word) for word in (*program, "serve", "--port", 0, "--metrics-port", 0, *args)],
+            env=environment(env),
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+        )
+        try:
+            port, metrics_port = _wait_until_ready(process, Path(log.name))
+            yield Server(f"127.0.0.1:{port}", f"http://127.0.0.1:{metrics_port}/metrics", process, Path(log.name))
+        finally:
+            process.terminate()
+            try:
+                process.wait(60)
+            finally:
+                process.kill()
+
+
+def _wait_until_ready(process: subprocess.Popen[bytes], log_file: Path) -> tuple[str, str]:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while process.poll() is None and time.monotonic() < deadline:
+        if ready := _READY.search(log_file.read_text()):
+            return ready[1], ready[2]
+        time.sleep(0.02)
+    raise RuntimeError(f"the server did not become ready (exit code {process.poll()}):\n{log_file.read_text()}")
