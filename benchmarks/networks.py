@@ -44,11 +44,11 @@ def _export(name: str, destination: Path) -> None:
     print(f"Exporting {name} with PyTorch, installed in {environment}. This happens once.", file=sys.stderr)
     venv.create(environment, symlinks=True, with_pip=True)
     python = environment / "bin" / "python"
-    install = [python, "-m", "pip", "install", "--quiet", "--requirement", _HERE / "requirements-export.txt"]
+    install = ["-m", "pip", "install", "--quiet", "--requirement", str(_HERE / "requirements-export.txt")]
     # -P keeps this folder's modules from shadowing those that PyTorch imports.
-    export = [python, "-P", _HERE / "export.py", name, destination]
-    for command in (install, export):
-        subprocess.run(command, stdout=sys.__stderr__, check=True)
+    export = ["-P", str(_HERE / "export.py"), name, str(destination)]
+    for arguments in (install, export):
+        subprocess.run([python, *arguments], stdout=sys.__stderr__, check=True)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,10 @@
+"""The tables that the benchmarks print, one to a file, in the order in which they run."""
+
+from benchmarks.sections import batching, engine, loading, shapes
+
+SECTIONS = {
+    "engine": engine.SECTION,
+    "batching": batching.SECTION,
+    "shapes": shapes.SECTION,
+    "loading": loading.SECTION,
+}

@@ -1,0 +1,21 @@
+"""The choices that one run of the benchmarks shares between its sections."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import inferloom
+from benchmarks import networks
+
+
+@dataclass(frozen=True)
+class Settings:
+    networks: list[str]
+    threads: list[int]
+    rounds: int
+    backends: list[str]
+    cache_dir: Path
+
+    def load(self, name: str, threads: int) -> inferloom.Network:
+        return inferloom.load(networks.path(name), backends=self.backends, threads=threads, cache_dir=self.cache_dir)

@@ -1,0 +1,37 @@
+"""Times contestants in turns, so that a machine whose speed drifts treats them all alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+# Idle workers spin before they sleep, and would take cores from the next contestant.
+_PAUSE_SECONDS = 0.2
+_TURN_SECONDS = 0.3
+
+Work = Callable[[], object]
+
+
+def seconds(work: Work) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def alternate(contestants: Mapping[str, Work], rounds: int) -> dict[str, list[float]]:
+    """For each contestant, the seconds that one call took in each round. The order reverses every round."""
+    times: dict[str, list[float]] = {name: [] for name in contestants}
+    order = list(contestants)
+    for _ in range(rounds):
+        for name in order:
+            times[name].append(_turn(contestants[name]))
+        order.reverse()
+    return times
+
+
+def _turn(work: Work) -> float:
+    time.sleep(_PAUSE_SECONDS)
+    work()  # wakes the workers and refills the caches
+    calls: list[float] = []
+    while sum(calls) < _TURN_SECONDS:
+        calls.append(seconds(work))
+    return statistics.median(calls)
