@@ -1,0 +1,29 @@
+"""Compiles ONNX networks for the machine it runs on, and serves them over gRPC.
+
+network = inferloom.load("model.onnx")
+network.run({"input_ids": ids})
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from inferloom.errors import Error
+
+if TYPE_CHECKING:
+    from inferloom.runtime.network import Network, load
+    from inferloom_client.descriptors import TensorDescriptor
+
+__all__ = ["Error", "Network", "TensorDescriptor", "load"]
+
+# Imported on first use, so that a command which only talks to a server does not wait for the compiler.
+_HOMES = {
+    "Network": "inferloom.runtime.network",
+    "TensorDescriptor": "inferloom_client.descriptors",
+    "load": "inferloom.runtime.network",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'inferloom' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

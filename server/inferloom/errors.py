@@ -41,3 +41,28 @@ class CancelledError(Error):
     """The caller withdrew the request before it finished."""
 
     status = "CANCELLED"
+
+
+class UnauthenticatedError(Error):
+    """The call needs a token, and has none or a wrong one."""
+
+    status = "UNAUTHENTICATED"
+
+
+class PermissionDeniedError(Error):
+    """The operator has not allowed this caller to do that."""
+
+    status = "PERMISSION_DENIED"
+
+
+class UnavailableError(Error):
+    """Something outside the request is in the way, and the same call may succeed later."""
+
+    status = "UNAVAILABLE"
+
+
+def status_of(error: BaseException) -> str:
+    """The status for any exception, raised on purpose or not."""
+    if isinstance(error, Error):
+        return error.status
+    return ResourceExhaustedError.status if isinstance(error, MemoryError) else Error.status

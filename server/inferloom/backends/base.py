@@ -1,0 +1,109 @@
+"""What a back end is: it says which layers it takes, and turns a run of them into a stage."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import onnx_ir as ir
+
+from inferloom.errors import Error
+from inferloom.graph.sizes import Known
+from inferloom.registry import Table
+
+# Called with what is being done, how much of it is done, and how much there is.
+Progress = Callable[[str, int, int], None]
+
+
+@dataclass(frozen=True)
+class Step:
+    """One kernel launch of a plan."""
+
+    backend: str
+    # The user's layers whose work it does.
+    layers: tuple[str, ...]
+    kernel: str
+    # Why the back ends before this one refused it, if any did.
+    reason: str = ""
+
+
+class Cancellation:
+    """A flag that any thread may raise, and that native code reads between steps."""
+
+    __slots__ = ("word",)
+
+    def __init__(self) -> None:
+        self.word = np.zeros(1, np.int64)
+
+    def cancel(self) -> None:
+        self.word[0] = 1
+
+    @property
+    def is_cancelled(self) -> bool:
+        return bool(self.word[0])
+
+
+class Frame:
+    """One request on its way through a plan. No stage runs for a frame that has an error."""
+
+    __slots__ = ("cancellation", "error", "sizes", "tensors")
+
+    def __init__(self, tensors: dict[str, Any], cancellation: Cancellation) -> None:
+        self.tensors = tensors
+        self.sizes: Known = {}
+        self.cancellation = cancellation
+        self.error: Error | None = None
+
+
+class Stage(ABC):
+    """A part of a plan whose sizes are all known when it starts.
+
+    `run` is thread-safe. It reads `inputs` from each frame, and either adds `outputs` or sets that frame's error.
+    """
+
+    inputs: list[str]
+    outputs: list[str]
+    steps: list[Step]
+    # Whether each output is a new array of exactly the shape that its fact gives.
+    is_exact: ClassVar[bool] = False
+
+    @abstractmethod
+    def run(self, frames: Sequence[Frame]) -> None: ...
+
+
+@dataclass(frozen=True)
+class Settings:
+    precision: str
+    threads: int | None
+    cache_dir: Path
+
+
+class Backend(ABC):
+    """One instance serves all the plans of one network, so that they share weights."""
+
+    name: ClassVar[str]
+    # A back end that compiles is given optimised graphs and whole runs of layers; another, one layer at a time.
+    compiles: ClassVar[bool]
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
+    @staticmethod
+    @abstractmethod
+    def survey() -> tuple[bool, str]:
+        """Whether it can run on this machine, and on what or why not."""
+
+    @abstractmethod
+    def refusal(self, node: ir.Node) -> str | None:
+        """Why it cannot run this node with these types and attributes, or None if it can."""
+
+    @abstractmethod
+    def compile(self, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], progress: Progress) -> Stage:
+        """A stage that computes `outputs` from whatever `nodes` read but do not make."""
+
+
+BACKENDS: Table[type[Backend]] = Table("back end")

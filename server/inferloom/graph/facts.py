@@ -1,0 +1,105 @@
+"""What is known about a tensor before a request arrives, and the conditions on which that knowledge rests."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from inferloom.graph.sizes import Known, Shape, Size, evaluate, symbol, symbols_of
+
+# Integer tensors up to this many elements are followed element by element, since they may hold a shape.
+MOST_SIZES = 64
+
+
+@dataclass(eq=False)
+class Fact:
+    """A tensor's type and shape. None stands for an unknown rank, and for the type of what may not be a tensor."""
+
+    dtype: np.dtype | None = None
+    shape: Shape | None = None
+    constant: np.ndarray | None = None
+    # The elements as an object array of sizes, where they follow from shapes.
+    sizes: np.ndarray | None = None
+    # Whether `sizes` are symbols that take their values from this very tensor, once it has been computed.
+    is_read: bool = False
+
+    @staticmethod
+    def of(array: np.ndarray) -> Fact:
+        return Fact(array.dtype, array.shape, array)
+
+    def detached(self) -> Fact:
+        """The same knowledge with symbols of its own, for use in another graph."""
+        if self.shape is None:
+            return Fact(self.dtype)
+        fresh = {size: size if isinstance(size, int) else symbol() for size in self.shape}
+        return Fact(self.dtype, tuple(fresh[size] for size in self.shape), self.constant)
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A condition on sizes, checked before anything that relies on it runs.
+
+    With a `message`, a request that breaks it is invalid. Without one, the request is valid but the optimised plan
+    does not cover it.
+    """
+
+    condition: Size
+    layer: str
+    message: str = ""
+    details: tuple[Any, ...] = ()
+
+
+def fact(value: ir.Value) -> Fact:
+    return value.meta.get("fact") or Fact()
+
+
+def set_fact(value: ir.Value, known: Fact) -> None:
+    value.meta["fact"] = known
+
+
+def shape_of(value: ir.Value) -> Shape:
+    """The shape of a value whose rank is known."""
+    shape = fact(value).shape
+    assert shape is not None, f"{value.name} has no known rank"
+    return shape
+
+
+def dtype_of(value: ir.Value) -> np.dtype:
+    """The type of a value that is known to be a tensor."""
+    dtype = fact(value).dtype
+    assert dtype is not None, f"{value.name} has no known type"
+    return dtype
+
+
+def declared(values: list[ir.Value]) -> list[Fact]:
+    """What a file declares about its inputs. Dimensions of one name share a symbol."""
+    named: dict[str, Size] = {}
+
+    def size(dimension: int | ir.SymbolicDim) -> Size:
+        if isinstance(dimension, int):
+            return dimension if dimension >= 0 else symbol()
+        name = dimension.value
+        # Some exporters write these for every unknown dimension, with no claim that they are equal.
+        return symbol() if not name or name in ("?", "-1", "None") else named.setdefault(name, symbol(name))
+
+    return [
+        Fact(
+            value.type.dtype.numpy() if isinstance(value.type, ir.TensorType) else None,
+            None if value.shape is None else tuple(size(dimension) for dimension in value.shape),
+        )
+        for value in values
+    ]
+
+
+def explain(message: str, details: tuple[Any, ...], known: Known | None = None) -> str:
+    """Fill a guard's message with its sizes and shapes, as numbers where `known` decides them."""
+
+    def show(detail: Any) -> str:
+        if isinstance(detail, tuple | list):
+            return f"[{', '.join(show(size) for size in detail)}]"
+        return str(evaluate(detail, known) if known and symbols_of([detail]) <= known.keys() else detail)
+
+    return message.format(*(show(detail) for detail in details))

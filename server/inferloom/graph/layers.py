@@ -1,0 +1,102 @@
+"""How a node of a rewritten graph relates to the layers of the user's file.
+
+Marks that must outlast cloning and inlining are kept in `metadata_props`.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+
+import onnx_ir as ir
+
+_LAYERS = "inferloom.layers"
+_AFTER = "inferloom.after"
+_FIXED = "inferloom.fixed"
+
+
+def layers_of(node: ir.Node) -> tuple[str, ...]:
+    """The names of the user's layers whose work `node` does."""
+    return tuple(json.loads(node.metadata_props[_LAYERS]))
+
+
+def set_layers(node: ir.Node, names: Iterable[str]) -> None:
+    node.metadata_props[_LAYERS] = json.dumps(list(dict.fromkeys(names)))
+
+
+def label(node: ir.Node) -> str:
+    """`layer 'encoder/fc1' (MatMul)`: a node as messages name it."""
+    return f"layer {layers_of(node)[-1]!r} ({node.op_type})"
+
+
+def runs_after(node: ir.Node) -> list[str]:
+    """The layers that must run before `node` though it reads nothing from them: its control edges."""
+    return json.loads(node.metadata_props.get(_AFTER, "[]"))
+
+
+def add_control_edge(first: ir.Node, then: ir.Node) -> None:
+    then.metadata_props[_AFTER] = json.dumps([*runs_after(then), *layers_of(first)])
+
+
+def is_fixed(node: ir.Node) -> bool:
+    """Whether `node` has a side effect or a control edge, and so may not be folded, fused, moved or dropped."""
+    return _FIXED in node.metadata_props
+
+
+def fix(node: ir.Node) -> None:
+    node.metadata_props[_FIXED] = ""
+
+
+def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
+    for attribute in node.attributes.values():
+        if attribute.is_ref():
+            continue
+        if attribute.type == ir.AttributeType.GRAPH:
+            yield attribute.as_graph()
+        elif attribute.type == ir.AttributeType.GRAPHS:
+            yield from attribute.as_graphs()
+
+
+def all_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
+    """`graph` and every graph nested in it, outer ones first."""
+    pending = [graph]
+    while pending:
+        yield (current := pending.pop())
+        pending += [inner for node in current for inner in subgraphs(node)]
+
+
+def name_of(value: ir.Value) -> str:
+    assert value.name is not None
+    return value.name
+
+
+def name_everything(graph: ir.Graph) -> None:
+    """Give every node and value, nested ones too, a name that no other has. The first to hold a name keeps it."""
+    graphs = list(all_graphs(graph))
+    nodes = [node for inner in graphs for node in inner]
+    _make_unique(nodes, [f"{node.op_type}_{position}" for position, node in enumerate(nodes)])
+    values: list[ir.Value] = []
+    for inner in graphs:
+        values += [*inner.inputs, *inner.initializers.values(), *(value for node in inner for value in node.outputs)]
+    # An optional output that the file leaves out has an empty name, and keeps it.
+    values = [value for value in dict.fromkeys(values) if value.name != ""]
+    _make_unique(values, ["tensor"] * len(values))
+    for node in nodes:
+        if _LAYERS not in node.metadata_props:
+            set_layers(node, [str(node.name)])
+
+
+def forget_layers(node: ir.Node) -> None:
+    """Drop a trail that came with the file, which would speak of some other graph."""
+    node.metadata_props.pop(_LAYERS, None)
+
+
+def _make_unique(things: list[ir.Node] | list[ir.Value], defaults: list[str]) -> None:
+    reserved = {thing.name for thing in things}
+    seen: set[str] = set()
+    for position, (thing, default) in enumerate(zip(things, defaults, strict=True)):
+        name = thing.name
+        if not name or name in seen:
+            name = f"{name}_{position}" if name else default
+            while name in reserved or name in seen:
+                name += "_"
+            thing.name = name
+        seen.add(name)

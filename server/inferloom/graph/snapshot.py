@@ -1,0 +1,44 @@
+"""A private copy of a model's weights.
+
+The model's own files may be overwritten or deleted while it is served. The copy is an unlinked file, so weights that
+have been packed for a kernel cost no resident memory afterwards.
+"""
+
+import mmap
+import os
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+_ALIGNMENT = 64
+
+
+class Snapshot:
+    """Read-only `arrays` with the same contents as the given ones, which are consumed one at a time."""
+
+    def __init__(self, arrays: Iterable[np.ndarray], folder: Path) -> None:
+        with _open_unlinked(folder) as file:
+            places = []
+            for array in arrays:
+                file.write(bytes(-file.tell() % _ALIGNMENT))
+                places.append((array.shape, array.dtype, file.tell()))
+                file.write(array.reshape(-1).view(np.uint8).data)
+            file.write(bytes(_ALIGNMENT))
+            file.flush()
+            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self.arrays = [np.ndarray(shape, dtype, self._map, offset) for shape, dtype, offset in places]
+
+    def release_pages(self) -> None:
+        """Stop counting the weights as resident. Those that are read again come back by themselves."""
+        self._map.madvise(mmap.MADV_DONTNEED)
+
+
+def _open_unlinked(folder: Path) -> BinaryIO:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        return tempfile.TemporaryFile(dir=folder)
+    except OSError:
+        return open(os.memfd_create("inferloom-weights"), "w+b")

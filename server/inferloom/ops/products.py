@@ -1,0 +1,62 @@
+"""Matrix products, and attention as the fusing rule writes it."""
+
+from typing import Any
+
+import numpy as np
+
+from inferloom.graph import sizes
+from inferloom.graph.sizes import Shape
+from inferloom.ops.base import INTERNAL, Call, Tensor, define, widened
+from inferloom.ops.normalisation import log_softmax
+
+_MISMATCH = "shapes {} and {} cannot be multiplied"
+
+
+def _matmul_shape(call: Call, a: Tensor, b: Tensor) -> Shape:
+    call.require(int(len(a.shape) > 0 and len(b.shape) > 0), _MISMATCH, a.shape, b.shape)
+    is_matrix = len(b.shape) > 1
+    call.require(sizes.equal(a.shape[-1], b.shape[-2 if is_matrix else 0]), _MISMATCH, a.shape, b.shape)
+    return (*call.broadcast(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *(b.shape[-1:] if is_matrix else ()))
+
+
+def _matmul(call: Call, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    _matmul_shape(call, a, b)
+    return np.asarray(widened(a) @ widened(b)).astype(a.dtype, copy=False)
+
+
+def _gemm_shape(call: Call, a: Tensor, b: Tensor, c: Tensor = None) -> Shape:
+    call.require(int(len(a.shape) == len(b.shape) == 2), _MISMATCH, a.shape, b.shape)
+    m, k = a.shape[::-1] if call["transA"] else a.shape
+    depth, n = b.shape[::-1] if call["transB"] else b.shape
+    call.require(sizes.equal(k, depth), _MISMATCH, (m, k), (depth, n))
+    if c is not None:
+        call.broadcast_to(c.shape, (m, n))
+    return m, n
+
+
+def _gemm(call: Call, a: np.ndarray, b: np.ndarray, c: Any = None) -> np.ndarray:
+    _gemm_shape(call, a, b, c)
+    y = widened(a.T if call["transA"] else a) @ widened(b.T if call["transB"] else b)
+    y = y if call["alpha"] == 1 else y * call["alpha"]
+    if c is not None and call["beta"] != 0:
+        y = y + (widened(c) if call["beta"] == 1 else widened(c) * call["beta"])
+    return y.astype(a.dtype, copy=False)
+
+
+def _attention(call: Call, q: np.ndarray, k: np.ndarray, v: np.ndarray, mask: Any = None) -> np.ndarray:
+    """softmax(scale * q @ k + mask) @ v, with `k` already transposed. `zero_nan` zeroes rows that masking emptied."""
+    scores = widened(q) @ widened(k) * call["scale"]
+    weights = np.exp(log_softmax(scores if mask is None else scores + widened(mask), (-1,)))
+    if call["zero_nan"]:
+        weights[np.isnan(weights)] = 0
+    return (weights @ widened(v)).astype(q.dtype)
+
+
+def _attention_shape(call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor = None) -> Shape:
+    batch = call.broadcast(*(each.shape[:-2] for each in (q, k, v, mask) if each is not None))
+    return (*batch, q.shape[-2], v.shape[-1])
+
+
+define("MatMul", _matmul, _matmul_shape)
+define("Gemm", _gemm, _gemm_shape)
+define(f"{INTERNAL}.Attention", _attention, _attention_shape)

@@ -1,0 +1,31 @@
+"""Named rewrites of a graph, and the order in which a plan applies them. Importing this registers them."""
+
+from inferloom.passes import (
+    close_subgraphs,
+    fold_constants,
+    fold_sizes,
+    fuse,
+    infer_shapes,
+    prune,
+    recognise_attention,
+    recognise_gelu,
+    recognise_layer_norm,
+    skip_reshapes,
+)
+
+__all__ = [
+    "close_subgraphs",
+    "fold_constants",
+    "fold_sizes",
+    "fuse",
+    "infer_shapes",
+    "prune",
+    "recognise_attention",
+    "recognise_gelu",
+    "recognise_layer_norm",
+    "skip_reshapes",
+]
+
+# What any back end needs, and then what makes a graph fast on one that compiles.
+ESSENTIAL = ("close_subgraphs", "prune", "infer_shapes", "fold_constants", "prune")
+OPTIMISING = ("fold_sizes", "prune", "fuse", "prune")

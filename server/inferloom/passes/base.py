@@ -1,0 +1,83 @@
+"""What passes and fusing rules are, and the edits that they share."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import onnx_ir as ir
+
+from inferloom.graph.facts import Guard, fact, set_fact
+from inferloom.graph.layers import layers_of, set_layers
+from inferloom.registry import Table
+
+# On a node: why its results' shapes cannot be worked out from its inputs' shapes.
+UNDECIDED = "undecided"
+# On a value: its elements or dimensions give symbols their values, so it must exist as an array.
+DEFINES_SIZES = "defines sizes"
+
+
+@dataclass
+class Context:
+    """What passes hand to each other and to the plan."""
+
+    guards: list[Guard] = field(default_factory=list)
+    # Without this, only what is certain is used: nothing is assumed, and a layer's shape error waits until it runs.
+    optimise: bool = True
+
+
+Pass = Callable[[ir.Graph, Context], None]
+# Given a node, a rule rewrites the pattern round it if there is one.
+Rule = Callable[[ir.Node, Context], None]
+
+PASSES: Table[Pass] = Table("pass")
+RULES: Table[tuple[str, Rule]] = Table("fusing rule")
+
+_Function = TypeVar("_Function", bound=Callable[..., None])
+
+
+def graph_pass(function: _Function) -> _Function:
+    PASSES.add(function.__name__, function)
+    return function
+
+
+def fusing_rule(op_type: str) -> Callable[[_Function], _Function]:
+    """Register a rule to be tried at every node of one type."""
+
+    def register(function: _Function) -> _Function:
+        RULES.add(function.__name__, (op_type, function))
+        return function
+
+    return register
+
+
+def apply_passes(graph: ir.Graph, names: Iterable[str], context: Context) -> None:
+    for name in names:
+        PASSES[name](graph, context)
+
+
+def substitute(old: ir.Value, new: ir.Value) -> None:
+    """Make `new` the tensor that has `old`'s name, facts and readers. The node that made `old` is left for pruning."""
+    name = old.name
+    old.name = f"{name} (replaced)"
+    new.name = name
+    set_fact(new, fact(old))
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def replace(
+    old: ir.Value,
+    op_type: str,
+    inputs: Sequence[ir.Value],
+    attributes: Mapping[str, Any],
+    covered: Iterable[ir.Node],
+    domain: str = "",
+    version: int = 1,
+) -> ir.Node:
+    """Compute `old` by one new node, which inherits the trail of the `covered` ones."""
+    last = old.producer()
+    assert last is not None
+    node = ir.node(op_type, inputs, attributes, domain=domain, version=version)
+    set_layers(node, (name for each in (*covered, last) for name in layers_of(each)))
+    last.append(node)
+    substitute(old, node.outputs[0])
+    return node

@@ -1,0 +1,6 @@
+"""From a file to answers: an `Engine` reads a model, builds plans for it and runs requests through them."""
+
+from inferloom.runtime.engine import Engine, Request
+from inferloom.runtime.options import BackendReport, Options, survey_backends
+
+__all__ = ["BackendReport", "Engine", "Options", "Request", "survey_backends"]

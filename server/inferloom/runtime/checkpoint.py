@@ -1,0 +1,77 @@
+"""Between stages: learn sizes from the tensors that now exist, and check every guard that those sizes decide."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from inferloom.backends.base import Frame
+from inferloom.errors import Error, InvalidArgumentError
+from inferloom.graph import sizes
+from inferloom.graph.facts import Fact, Guard, explain
+from inferloom.graph.sizes import Atom, Known
+
+_REMEMBERED = 1024
+
+
+class UncoveredError(Error):
+    """The request may be valid, but an optimised plan assumed something that does not hold for it."""
+
+
+class Checkpoint:
+    """Takes from `waiting` the guards that it can decide, and adds to `defined` the symbols that it learns."""
+
+    def __init__(self, tensors: Sequence[tuple[str, Fact]], defined: set[Atom], waiting: list[Guard]) -> None:
+        self._tensors = [(name, known) for name, known in tensors if known.dtype is not None]
+        for _, known in self._tensors:
+            defined |= sizes.symbols_of(known.shape or ())
+            if known.is_read and known.sizes is not None:
+                defined |= sizes.symbols_of(known.sizes.flat)
+        guards: dict[sizes.Size, Guard] = {}
+        later = []
+        for guard in waiting:
+            if sizes.symbols_of([guard.condition]) <= defined:
+                guards.setdefault(guard.condition, guard)
+            else:
+                later.append(guard)
+        waiting[:] = later
+        self._symbols = tuple(sizes.symbols_of(guards))
+        self._broken = functools.lru_cache(_REMEMBERED)(
+            functools.partial(_first_broken, [*guards.values()], self._symbols)
+        )
+
+    def apply(self, frame: Frame) -> None:
+        known = frame.sizes
+        if not all(_learn(expected, frame.tensors[name], known) for name, expected in self._tensors):
+            frame.error = UncoveredError()
+        elif self._symbols and (guard := self._broken(*[known[symbol] for symbol in self._symbols])):
+            frame.error = _error(guard, known)
+
+
+def _learn(expected: Fact, array: object, known: Known) -> bool:
+    """Whether `array` is what the plan was built for."""
+    if not isinstance(array, np.ndarray) or array.dtype != expected.dtype:
+        return False
+    if expected.shape is None:
+        return True
+    if array.ndim != len(expected.shape):
+        return False
+    pairs = list(zip(expected.shape, array.shape, strict=True))
+    if expected.is_read and expected.sizes is not None and array.size == expected.sizes.size:
+        pairs += zip(expected.sizes.flat, array.ravel().tolist(), strict=True)
+    for size, actual in pairs:
+        symbol = None if isinstance(size, int) else sizes.as_symbol(size)
+        if (known.setdefault(symbol, actual) if symbol else sizes.evaluate(size, known)) != actual:
+            return False
+    return True
+
+
+def _first_broken(guards: list[Guard], symbols: tuple[Atom, ...], *values: int) -> Guard | None:
+    known = dict(zip(symbols, values, strict=True))
+    return next((guard for guard in guards if not sizes.evaluate(guard.condition, known)), None)
+
+
+def _error(guard: Guard, known: Known) -> Error:
+    if not guard.message:
+        return UncoveredError()
+    return InvalidArgumentError(f"{guard.layer}: {explain(guard.message, guard.details, known)}")

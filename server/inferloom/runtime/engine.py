@@ -1,0 +1,177 @@
+"""A loaded network: the user's graph, the plans built from it, and the running of requests."""
+
+import contextlib
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from inferloom.backends.base import Cancellation, Frame, Progress, Step
+from inferloom.backends.reference import ReferenceBackend
+from inferloom.errors import Error, ResourceExhaustedError, UnsupportedError
+from inferloom.graph.reader import Source, read
+from inferloom.passes.specialise import Slot, specialise
+from inferloom.runtime.checkpoint import UncoveredError
+from inferloom.runtime.options import Options
+from inferloom.runtime.plan import Plan
+from inferloom.runtime.signature import Signature
+from inferloom_client.descriptors import Description
+
+_MOST_VARIANTS = 8
+
+
+class PlanKey(NamedTuple):
+    """Everything that one plan of a network is built for."""
+
+    outputs: tuple[str, ...]
+    # Optional inputs and weights that arrive with the request.
+    supplied: frozenset[str | Slot]
+    precision: str
+    # Back ends in order of preference. None is the unoptimised plan, which runs the user's layers one by one.
+    placement: tuple[str, ...] | None
+
+
+class Request:
+    """Checked inputs. `Engine.run` sets either `results` or `error`."""
+
+    __slots__ = ("cancellation", "error", "feeds", "key", "outputs", "results")
+
+    def __init__(self, feeds: Mapping[str, np.ndarray], outputs: Sequence[str], key: PlanKey) -> None:
+        self.feeds, self.outputs, self.key = feeds, outputs, key
+        self.cancellation = Cancellation()
+        self.results: dict[str, np.ndarray] = {}
+        self.error: Error | None = None
+
+    def cancel(self) -> None:
+        """From any thread. A running request is dropped before its next step."""
+        self.cancellation.cancel()
+
+
+class Engine:
+    """Thread-safe. The text of its errors starts with `name`. Its code and weights go with the last reference to it."""
+
+    def __init__(
+        self, source: Source, options: Options, name: str | None = None, progress: Progress | None = None
+    ) -> None:
+        report = progress or _unreported
+        self._prefix = f"{name}: " if name else ""
+        self._variants: OrderedDict[PlanKey, Plan] = OrderedDict()
+        self._building = threading.Lock()
+        with self.naming_errors():
+            self._user = read(source, options.cache_folder, lambda done, total: report("reading", done, total))
+            self.signature = Signature(self._user.model)
+            self._backends = options.create_backends()
+            compiles = any(backend.compiles for backend in self._backends)
+            placement = tuple(backend.name for backend in self._backends) if compiles else None
+            self._key = PlanKey(self.output_names, frozenset(), options.precision, placement)
+            self._plan = self._build(self._key, report)
+            self._description = self.signature.describe({}, {})
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return self.signature.outputs
+
+    @property
+    def steps(self) -> list[Step]:
+        return list(self._plan.steps)
+
+    def describe(
+        self, shapes: Mapping[str, Sequence[int]] | None = None, formats: Mapping[str, str] | None = None
+    ) -> Description:
+        if not shapes and not formats:
+            return Description(list(self._description.inputs), list(self._description.outputs))
+        with self.naming_errors():
+            return self.signature.describe(shapes or {}, formats or {})
+
+    def request(self, feeds: Mapping[str, np.ndarray], outputs: Sequence[str] | None = None) -> Request:
+        """Check `feeds`, converting nothing. `outputs` may name inner tensors."""
+        key = self._key
+        try:
+            self.signature.check_inputs(feeds)
+            if outputs and not set(outputs) <= set(key.outputs):
+                self.signature.check_outputs(outputs)
+                key = key._replace(outputs=tuple(sorted(set(outputs))))
+        except Error as error:
+            raise self._named(error) from None
+        if supplied := self.signature.optional.intersection(feeds):
+            key = key._replace(supplied=supplied)
+        return Request(feeds, outputs or self.output_names, key)
+
+    def run(self, requests: Sequence[Request]) -> None:
+        """Run the requests as one batch, or as one for each plan that they need."""
+        groups: dict[PlanKey, list[Request]] = {}
+        for request in requests:
+            groups.setdefault(request.key, []).append(request)
+        for key, group in groups.items():
+            self._run(key, group)
+
+    @contextlib.contextmanager
+    def naming_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            raise self._named(error) from None
+        except MemoryError as error:
+            raise self._named(ResourceExhaustedError(f"out of memory: {error}")) from None
+
+    def _run(self, key: PlanKey, requests: list[Request]) -> None:
+        try:
+            plan = self._plan if key == self._key else self._variant(key)
+        except Error as error:
+            for request in requests:
+                request.error = error
+            return
+        frames = [Frame(dict(request.feeds), request.cancellation) for request in requests]
+        plan.run(frames)
+        uncovered = []
+        for request, frame in zip(requests, frames, strict=True):
+            if isinstance(frame.error, UncoveredError):
+                uncovered.append(request)
+            elif frame.error:
+                request.error = self._named(frame.error)
+            else:
+                self._collect(request, frame, plan)
+        if uncovered:
+            self._run(key._replace(placement=None), uncovered)
+
+    def _collect(self, request: Request, frame: Frame, plan: Plan) -> None:
+        results = {}
+        for name in request.outputs:
+            array = frame.tensors[name]
+            if not isinstance(array, np.ndarray):
+                request.error = self._named(UnsupportedError(f"output {name!r} is not a tensor"))
+                return
+            try:
+                results[name] = array if name in plan.fresh_outputs else array.copy(order="C")
+            except (MemoryError, ValueError) as error:
+                request.error = self._named(ResourceExhaustedError(f"output {name!r} is too large: {error}"))
+                return
+        request.results = results
+
+    def _variant(self, key: PlanKey) -> Plan:
+        with self._building, self.naming_errors():
+            if key not in self._variants:
+                self._variants[key] = self._build(key, _unreported)
+                if len(self._variants) > _MOST_VARIANTS:
+                    self._variants.popitem(last=False)
+            self._variants.move_to_end(key)
+            return self._variants[key]
+
+    def _build(self, key: PlanKey, progress: Progress) -> Plan:
+        graph = specialise(self._user.model, key.outputs, key.supplied)
+        if key.placement is None:
+            plan = Plan(graph, [ReferenceBackend(self._backends[0].settings)], False, progress)
+        else:
+            backends = {backend.name: backend for backend in self._backends}
+            plan = Plan(graph, [backends[name] for name in key.placement], True, progress)
+        self._user.snapshot.release_pages()
+        return plan
+
+    def _named(self, error: Error) -> Error:
+        return type(error)(f"{self._prefix}{error}")
+
+
+def _unreported(task: str, done: int, total: int) -> None:
+    """Progress that nobody asked to see."""

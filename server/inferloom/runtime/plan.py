@@ -1,0 +1,171 @@
+"""A plan: the stages that compute some outputs of a graph, for inputs of any shape."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from inferloom.backends.base import Backend, Frame, Progress, Stage, Step
+from inferloom.errors import CancelledError, InvalidArgumentError, InvalidModelError
+from inferloom.graph import sizes
+from inferloom.graph.facts import Fact, fact
+from inferloom.graph.layers import label, layers_of, name_of
+from inferloom.passes import ESSENTIAL, OPTIMISING
+from inferloom.passes.base import DEFINES_SIZES, Context, apply_passes
+from inferloom.passes.branches import branch_graph
+from inferloom.passes.fold_sizes import holds_sizes
+from inferloom.runtime.checkpoint import Checkpoint
+from inferloom.runtime.placement import Run, place
+
+
+class _Leg(NamedTuple):
+    stage: Stage
+    # Inputs that no stage computes: constants, and tensors whose elements are sizes.
+    given: list[tuple[str, Fact]]
+    checkpoint: Checkpoint | None
+    finished: list[str]
+
+
+class Plan:
+    """Immutable once built, and safe to run from many threads. It takes `graph` over."""
+
+    def __init__(self, graph: ir.Graph, backends: Sequence[Backend], optimise: bool, progress: Progress) -> None:
+        context = Context(optimise=optimise)
+        apply_passes(graph, ESSENTIAL + OPTIMISING if optimise else ESSENTIAL, context)
+        self.inputs = [name_of(value) for value in graph.inputs]
+        self.outputs = [name_of(value) for value in graph.outputs]
+
+        runs = place(graph, backends)
+        results = [_results(run) for run in runs]
+        stages = [
+            run.backend.compile(run.nodes, outputs, progress)
+            if run.backend
+            else _Branch(run.nodes[0], backends, optimise, progress)
+            for run, outputs in zip(runs, results, strict=True)
+        ]
+        self.steps: list[Step] = [
+            dataclasses.replace(step, reason=step.reason or run.reason)
+            for run, stage in zip(runs, stages, strict=True)
+            for step in stage.steps
+        ]
+
+        given = {name: fact(value) for name, value in graph.initializers.items()}
+        given |= {name_of(node.outputs[0]): fact(node.outputs[0]) for node in graph if holds_sizes(node)}
+        last_use = {name: stage for stage in stages for name in (*stage.outputs, *stage.inputs)}
+        defined: set[sizes.Atom] = set()
+
+        def checkpoint(values: Sequence[ir.Value]) -> Checkpoint | None:
+            tensors = [(name_of(value), fact(value)) for value in values]
+            return Checkpoint(tensors, defined, context.guards) if optimise and tensors else None
+
+        self._entry = checkpoint(graph.inputs)
+        self._legs = [
+            _Leg(
+                stage,
+                [(name, given[name]) for name in stage.inputs if name in given],
+                checkpoint([value for value in outputs if not stage.is_exact or DEFINES_SIZES in value.meta]),
+                [
+                    name
+                    for name in {*stage.inputs, *stage.outputs}
+                    if last_use[name] is stage and name not in self.outputs
+                ],
+            )
+            for stage, outputs in zip(stages, results, strict=True)
+        ]
+        assert not optimise or not context.guards, "a guard depends on a size that nothing defines"
+        self._given_outputs = [(name, given[name]) for name in self.outputs if name in given]
+        # Outputs that share their memory with nothing else.
+        self.fresh_outputs = {name for stage in stages if stage.is_exact for name in stage.outputs}
+
+    def run(self, frames: Sequence[Frame]) -> None:
+        """Take the frames through the stages together. Each ends with its outputs or with an error."""
+        frames = _passing(frames, self._entry)
+        for stage, given, checkpoint, finished in self._legs:
+            if not frames:
+                return
+            _provide(frames, given)
+            stage.run(frames)
+            frames = _passing(frames, checkpoint)
+            for frame in frames:
+                for name in finished:
+                    del frame.tensors[name]
+        _provide(frames, self._given_outputs)
+
+
+def _results(run: Run) -> list[ir.Value]:
+    """The tensors of a run that are needed outside it."""
+    inside = set(run.nodes)
+    return [
+        value
+        for node in run.nodes
+        for value in node.outputs
+        if value.is_graph_output() or DEFINES_SIZES in value.meta or not inside.issuperset(value.consumers())
+        if value.name
+    ]
+
+
+def _passing(frames: Sequence[Frame], checkpoint: Checkpoint | None) -> list[Frame]:
+    for frame in frames:
+        if frame.error is None and frame.cancellation.is_cancelled:
+            frame.error = CancelledError("the request was cancelled")
+        if frame.error is None and checkpoint:
+            checkpoint.apply(frame)
+    return [frame for frame in frames if frame.error is None]
+
+
+def _provide(frames: Sequence[Frame], given: list[tuple[str, Fact]]) -> None:
+    for name, known in given:
+        for frame in frames:
+            if known.constant is not None:
+                frame.tensors[name] = known.constant
+            else:
+                assert known.sizes is not None
+                elements = [sizes.evaluate(size, frame.sizes) for size in known.sizes.flat]
+                frame.tensors[name] = np.array(elements).astype(known.dtype).reshape(known.sizes.shape)
+
+
+class _Branch(Stage):
+    """An If. Requests regroup by their condition, and each group goes through its branch's own plan together."""
+
+    def __init__(self, node: ir.Node, backends: Sequence[Backend], optimise: bool, progress: Progress) -> None:
+        self._label = label(node)
+        self.inputs = [name_of(value) for value in node.inputs if value is not None]
+        self.outputs = [name_of(value) for value in node.outputs]
+        self.steps = []
+        self._sides: dict[bool, tuple[Plan, list[int]] | str] = {}
+        for taken in (True, False):
+            graph, slots = branch_graph(node, taken)
+            try:
+                plan = Plan(graph, backends, optimise, progress)
+            except InvalidModelError as error:
+                self._sides[taken] = str(error)
+                continue
+            self._sides[taken] = (plan, slots)
+            self.steps += [dataclasses.replace(step, layers=(*layers_of(node), *step.layers)) for step in plan.steps]
+
+    def run(self, frames: Sequence[Frame]) -> None:
+        groups: dict[bool, list[Frame]] = {True: [], False: []}
+        for frame in frames:
+            condition: Any = frame.tensors[self.inputs[0]]
+            if np.size(condition) == 1:
+                groups[bool(np.any(condition))].append(frame)
+            else:
+                frame.error = InvalidArgumentError(f"{self._label}: its condition has {np.size(condition)} elements")
+        for taken, group in groups.items():
+            side = self._sides[taken]
+            if isinstance(side, str):
+                for frame in group:
+                    frame.error = InvalidArgumentError(side)
+                continue
+            plan, slots = side
+            feeding = [(name, self.inputs[slot]) for name, slot in zip(plan.inputs, slots, strict=True)]
+            inner = [Frame({name: each.tensors[outer] for name, outer in feeding}, each.cancellation) for each in group]
+            plan.run(inner)
+            for frame, result in zip(group, inner, strict=True):
+                frame.error = result.error
+                if result.error is None:
+                    frame.tensors.update(
+                        zip(self.outputs, (result.tensors[name] for name in plan.outputs), strict=True)
+                    )

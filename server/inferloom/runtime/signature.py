@@ -1,0 +1,152 @@
+"""What a network takes and gives: checks a request's inputs, and describes tensors without running anything."""
+
+import difflib
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from inferloom.errors import InvalidArgumentError, InvalidModelError, UnsupportedError
+from inferloom.graph import sizes
+from inferloom.graph.facts import Fact, declared, fact, set_fact
+from inferloom.graph.layers import name_of
+from inferloom.passes.base import Context, apply_passes
+from inferloom.passes.specialise import specialise
+from inferloom_client.descriptors import (
+    UNKNOWN,
+    Description,
+    IOMode,
+    TensorDescriptor,
+    describe_tensor,
+    signature,
+    type_name,
+)
+
+
+class Signature:
+    def __init__(self, model: ir.Model) -> None:
+        self._model, graph = model, model.graph
+        for value in (*graph.inputs, *graph.outputs):
+            if value.type is not None and not isinstance(value.type, ir.TensorType):
+                raise UnsupportedError(f"{value.name!r} is a {value.type}; inputs and outputs must be tensors")
+        values = sorted(graph.inputs, key=lambda value: value.is_initializer())
+        self.inputs = {name_of(value): known for value, known in zip(values, declared(values), strict=True)}
+        self.optional = frozenset(name_of(value) for value in values if value.is_initializer())
+        self.outputs = tuple(dict.fromkeys(name_of(value) for value in graph.outputs))
+        inner = [*graph.initializers.values(), *(value for node in graph for value in node.outputs if value.name)]
+        self._tensors = {*self.inputs, *map(name_of, inner)}
+
+    def check_inputs(self, feeds: Mapping[str, np.ndarray]) -> None:
+        _check_names(feeds, self.inputs, "input")
+        for name, expected in self.inputs.items():
+            if name not in feeds:
+                if name not in self.optional:
+                    raise InvalidArgumentError(f"input {name!r} is missing; expected {self._expected(name)}")
+            elif feeds[name].dtype != expected.dtype:
+                raise self._mismatch(name, f"{type_name(feeds[name].dtype)} {list(feeds[name].shape)}")
+        self._bind({name: array.shape for name, array in feeds.items()})
+
+    def check_outputs(self, names: Sequence[str]) -> None:
+        _check_names(names, self._tensors, "output", self.outputs)
+
+    def describe(self, shapes: Mapping[str, Sequence[int]], formats: Mapping[str, str]) -> Description:
+        _check_names(shapes, self.inputs, "input")
+        _check_names(formats, [*self.inputs, *self.outputs], "input or output")
+        for name, shape in shapes.items():
+            if not all(isinstance(size, int | np.integer) and 0 <= size < 2**63 for size in shape):
+                raise self._mismatch(name, f"given the shape {list(shape)}")
+        concrete = {name: tuple(map(int, shape)) for name, shape in shapes.items()}
+        known = self._bind(concrete)
+        inputs = {
+            name: Fact(each.dtype, concrete.get(name, _with(each.shape, known))) for name, each in self.inputs.items()
+        }
+
+        graph = specialise(self._model, self.outputs, self.optional & shapes.keys())
+        for value in graph.inputs:
+            set_fact(value, inputs[name_of(value)])
+        try:
+            apply_passes(graph, ("close_subgraphs", "prune", "infer_shapes"), Context())
+        except InvalidModelError as error:
+            raise InvalidArgumentError(str(error)) if shapes else error from None
+        outputs = {name_of(value): _with_declared(value) for value in graph.outputs}
+        return Description(
+            [_describe(name, each, IOMode.INPUT, formats, name in self.optional) for name, each in inputs.items()],
+            [_describe(name, each, IOMode.OUTPUT, formats) for name, each in outputs.items()],
+        )
+
+    def _bind(self, shapes: Mapping[str, tuple[int, ...]]) -> sizes.Known:
+        known: sizes.Known = {}
+        sources: dict[sizes.Atom, str] = {}
+        for name, shape in shapes.items():
+            expected = self.inputs[name]
+            if expected.shape is None:
+                continue
+            fits = len(shape) == len(expected.shape)
+            for size, actual in zip(expected.shape, shape, strict=True) if fits else ():
+                if (symbol := sizes.as_symbol(size)) is None:
+                    fits &= size == actual
+                elif known.setdefault(symbol, actual) != actual:
+                    first = f"{known[symbol]} in input {sources[symbol]!r}"
+                    raise InvalidArgumentError(f"dimension {symbol.name!r} is {first} but {actual} in input {name!r}")
+                else:
+                    sources.setdefault(symbol, name)
+            if not fits:
+                assert expected.dtype is not None
+                raise self._mismatch(name, f"{type_name(expected.dtype)} {list(shape)}")
+        return known
+
+    def _expected(self, name: str) -> str:
+        return signature(_describe(name, self.inputs[name], IOMode.INPUT, {}))
+
+    def _mismatch(self, name: str, given: str) -> InvalidArgumentError:
+        return InvalidArgumentError(f"input {name!r} is {given}; expected {self._expected(name)}")
+
+
+def _check_names(names: Iterable[str], valid: Iterable[str], kind: str, listed: Iterable[str] | None = None) -> None:
+    for name in names:
+        if name not in valid:
+            listed = list(valid if listed is None else listed)
+            near = difflib.get_close_matches(str(name)[:200], listed, 1)
+            hint = f"did you mean {near[0]!r}?" if near else f"expected {', '.join(map(repr, listed[:20])) or 'none'}"
+            raise InvalidArgumentError(f"there is no {kind} named {name!r}; {hint}")
+
+
+def _with(shape: sizes.Shape | None, known: sizes.Known) -> sizes.Shape | None:
+    if shape is None:
+        return None
+    return tuple(sizes.evaluate(size, known) if sizes.as_symbol(size) in known else size for size in shape)
+
+
+def _with_declared(value: ir.Value) -> Fact:
+    """An output's fact, with the file's own word where nothing better is known."""
+    found, (claimed,) = fact(value), declared([value])
+    shape = claimed.shape if found.shape is None else found.shape
+    if shape is not None and claimed.shape is not None and len(shape) == len(claimed.shape):
+        pairs = zip(shape, claimed.shape, strict=True)
+        shape = tuple(ours if isinstance(ours, int) or _name(ours) or not _name(its) else its for ours, its in pairs)
+    return Fact(claimed.dtype if found.dtype is None else found.dtype, shape)
+
+
+def _name(size: sizes.Size) -> str:
+    symbol = sizes.as_symbol(size)
+    return symbol.name if symbol else ""
+
+
+def _describe(
+    name: str, known: Fact, mode: IOMode, formats: Mapping[str, str], optional: bool = False
+) -> TensorDescriptor:
+    if known.dtype is None:
+        raise InvalidModelError(f"output {name!r} has no type")
+    shape, names = None, []
+    if known.shape is not None:
+        shape = tuple(size if isinstance(size, int) else UNKNOWN for size in known.shape)
+        names = [
+            "" if isinstance(size, int) else _name(size) or f"{name}_dim_{axis}"
+            for axis, size in enumerate(known.shape)
+        ]
+    try:
+        return describe_tensor(
+            name, known.dtype, shape, tuple(names), mode, format=formats.get(name, "LINEAR"), optional=optional
+        )
+    except ValueError as error:
+        raise InvalidArgumentError(f"tensor {name!r}: {error}") from None
