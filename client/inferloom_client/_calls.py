@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias, TypeVar
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from inferloom_client import codec
 from inferloom_client._errors import InferloomError, invalid_argument
@@ -137,6 +138,8 @@ class Calls:
                 buffer = codec.serialize(request, "inputs", tensors)
             except ValueError as error:
                 raise invalid_argument(f"{model}: input {error}") from None
+            except OverflowError as error:
+                raise InferloomError(grpc.StatusCode.RESOURCE_EXHAUSTED, f"{model}: {error}") from None
             return _read_result((yield Rpc("Infer", buffer, _time_left(deadline))))
 
         if (remembered := self._inputs.get((model, version))) is None:
@@ -185,7 +188,7 @@ def _read_result(buffer: bytes) -> InferResult:
     try:
         reply, payloads = codec.parse(messages.InferResponse, "outputs", buffer)
         tensors = codec.read_tensors(reply.outputs, payloads)
-    except ValueError as error:
+    except (DecodeError, ValueError) as error:
         raise InferloomError(grpc.StatusCode.INTERNAL, f"cannot read the server's reply: {error}") from None
     # A view of the reply would be read-only and perhaps unaligned, which callers' libraries do not expect.
     arrays = {name: tensor.array.copy() for name, tensor in tensors.items()}

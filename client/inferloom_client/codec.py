@@ -14,7 +14,7 @@ from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 
 from inferloom_client import framing
 from inferloom_client.descriptors import IOMode, MemoryPlacement, TensorDescriptor, describe_tensor, signature
@@ -63,7 +63,10 @@ def describe_array(
 
 
 def serialize(message: Message, field: str, tensors: Iterable[Tensor]) -> bytes:
-    """`message` with `tensors` in its repeated Tensor field. Raises ValueError, naming a tensor that cannot go."""
+    """`message` with `tensors` in its repeated Tensor field.
+
+    Raises ValueError, naming a tensor that cannot be sent, or OverflowError if together they are too large.
+    """
     number = message.DESCRIPTOR.fields_by_name[field].number
     parts: list[Payload] = [message.SerializeToString()]
     for descriptor, array in tensors:
@@ -72,18 +75,20 @@ def serialize(message: Message, field: str, tensors: Iterable[Tensor]) -> bytes:
         except ValueError as error:
             raise ValueError(f"{descriptor.tensor_name!r}: {error}") from None
         parts += framing.frame(number, sum(map(len, body))), *body
+    if (size := sum(map(len, parts))) > MAX_MESSAGE_BYTES:
+        raise OverflowError(f"the {field} take {size} bytes, and a message holds at most {MAX_MESSAGE_BYTES}")
     return b"".join(parts)
 
 
 def parse(message_type: type[_Message], field: str, buffer: bytes) -> tuple[_Message, list[Payload]]:
-    """A message, and the `data` of each entry of its repeated Tensor field. Pass both to `read_tensors`."""
+    """A message, and the `data` of each entry of its repeated Tensor field. Pass both to `read_tensors`.
+
+    Raises DecodeError, as protobuf does.
+    """
     carved = None
     if len(buffer) > _SMALL_MESSAGE_BYTES:
         carved = _carve(buffer, message_type.DESCRIPTOR.fields_by_name[field].number)
-    try:
-        message = message_type.FromString(carved[0] if carved else buffer)
-    except DecodeError:
-        raise ValueError(f"the message is not a valid {message_type.DESCRIPTOR.full_name}") from None
+    message = message_type.FromString(carved[0] if carved else buffer)
     return message, carved[1] if carved else [tensor.data for tensor in getattr(message, field)]
 
 

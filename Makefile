@@ -1,0 +1,54 @@
+# Needs only make and Python 3.11 or later. Everything else is installed into .venv on first use.
+
+PYTHON ?= python3
+PORT ?= 8001
+METRICS_PORT ?= 8002
+
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: help setup run test test-models lint proto lock bench
+
+help:  ## List these targets
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1|\2/p' Makefile | awk -F'|' '{printf "%-18s%s\n", $$1, $$2}'
+
+setup: $(INSTALLED)  ## Install the project and its pinned tools into .venv
+
+$(INSTALLED): pyproject.toml requirements-dev.txt
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \
+		"inferloom needs Python 3.11 or later; name one, as in: make PYTHON=python3.12 $(MAKECMDGOALS)")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt
+	$(BIN)/python -m pip install --quiet --no-deps --editable .
+	touch $@
+
+run: $(INSTALLED)  ## Serve the example digit classifier
+	@printf '\nIn another terminal, ask it to read a handwritten seven:\n\n  %s\n\n' \
+		"cd '$(CURDIR)' && $(BIN)/inferloom infer digits examples/digits/seven.json --server localhost:$(PORT)"
+	@$(BIN)/inferloom serve examples/digits/digits.onnx --port $(PORT) --metrics-port $(METRICS_PORT)
+
+test: $(INSTALLED)  ## Run the tests that download nothing
+	$(BIN)/python -m pytest
+
+test-models: $(INSTALLED)  ## Run the tests that download real networks and install the package afresh
+	$(BIN)/python -m pytest -m models
+
+lint: $(INSTALLED)  ## Check style, types, import order, the wire contract and its stubs
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint
+	$(BIN)/buf format --diff --exit-code
+	$(BIN)/python proto/generate.py --check
+
+proto: $(INSTALLED)  ## Rewrite the Python stubs from proto/
+	$(BIN)/python proto/generate.py
+
+lock: $(INSTALLED)  ## Rewrite requirements-dev.txt from pyproject.toml
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip compile --quiet pyproject.toml --group dev --universal --python-version 3.11 \
+		--no-header --no-annotate --output-file requirements-dev.txt
+
+bench: $(INSTALLED)  ## Compare speed with ONNX Runtime
+	$(BIN)/python -m benchmarks

@@ -1,0 +1,34 @@
+"""The `inferloom` command: arguments and wiring.
+
+The runtime takes a while to import, so only the commands that compile import it, and only when they run.
+"""
+
+import sys
+
+import typer
+
+from inferloom.cli import doctor, infer, models, serve
+from inferloom.errors import Error
+from inferloom_client import InferloomError
+
+app = typer.Typer(
+    help="Serve ONNX networks over gRPC, compiled for the machine they run on.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(serve.serve)
+app.command()(models.load)
+app.command()(models.unload)
+app.command("list")(models.list_models)
+app.command()(models.describe)
+app.command()(infer.infer)
+app.command()(doctor.doctor)
+
+
+def main() -> None:
+    try:
+        app(prog_name="inferloom")
+    except (Error, InferloomError) as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,134 @@
+"""`inferloom load`, `unload`, `list` and `describe`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from inferloom.cli import flags, terminal
+from inferloom.errors import InvalidArgumentError, NotFoundError
+from inferloom.serving import sources
+from inferloom_client.descriptors import UNKNOWN, Description, TensorDescriptor, signature, type_name
+
+
+def load(
+    source: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SOURCE...",
+            help="An ONNX file or folder of models to upload, hf://org/repo[@revision][/file.onnx], or NAME=SOURCE.",
+        ),
+    ],
+    on_server: Annotated[bool, flags.flag("--on-server", "Paths are the server's own, so upload nothing.")] = False,
+    version: Annotated[int | None, flags.version_flag("The version to add or replace; by default the highest.")] = None,
+    server: flags.ServerAddress = flags.DEFAULT_SERVER,
+    token_file: flags.ClientTokenFile = None,
+    as_json: flags.AsJson = False,
+) -> None:
+    """Load models into a running server."""
+    plan = [entry for text in source for entry in _plan(text, on_server, version)]
+    with flags.connect(server, token_file) as client, terminal.show_progress(terminal.console(stderr=True)) as shown:
+        loaded = {name: client.load(name, place, version=number, progress=shown(name)) for name, number, place in plan}
+    if as_json:
+        terminal.print_json([{"name": name, **_description_json(description)} for name, description in loaded.items()])
+        return
+    for name, description in loaded.items():
+        print(f"Loaded {name}")
+        _print_description(description)
+
+
+def unload(
+    model: flags.ModelName,
+    version: Annotated[int | None, flags.version_flag("The version to unload; by default all.")] = None,
+    server: flags.ServerAddress = flags.DEFAULT_SERVER,
+    token_file: flags.ClientTokenFile = None,
+    as_json: flags.AsJson = False,
+) -> None:
+    """Stop serving a model."""
+    with flags.connect(server, token_file) as client:
+        client.unload(model, version=version)
+    if as_json:
+        terminal.print_json({"name": model, "version": version})
+    else:
+        print(f"Unloaded {model}" + ("" if version is None else f" version {version}"))
+
+
+def list_models(
+    server: flags.ServerAddress = flags.DEFAULT_SERVER,
+    token_file: flags.ClientTokenFile = None,
+    as_json: flags.AsJson = False,
+) -> None:
+    """List the models being served."""
+    with flags.connect(server, token_file) as client:
+        models = client.list()
+    if as_json:
+        terminal.print_json([asdict(model) for model in models])
+    elif not models:
+        print("No model is loaded. Add one with: inferloom load model.onnx")
+    else:
+        rows = []
+        for model in models:
+            steps = ", ".join(f"{count} on {backend}" for backend, count in model.steps_by_backend.items())
+            rows.append((model.name, model.version, steps or "none"))
+        terminal.print_table(("Model", "Version", "Steps"), rows)
+
+
+def describe(
+    model: flags.ModelName,
+    shape: flags.Shapes = None,
+    format: flags.Formats = None,
+    version: Annotated[int | None, flags.version_flag("The version to describe; by default the highest.")] = None,
+    server: flags.ServerAddress = flags.DEFAULT_SERVER,
+    token_file: flags.ClientTokenFile = None,
+    as_json: flags.AsJson = False,
+) -> None:
+    """Show a model's inputs and outputs."""
+    with flags.connect(server, token_file) as client:
+        description = client.describe(model, flags.parse_shapes(shape), flags.parse_formats(format), version=version)
+    if as_json:
+        terminal.print_json(_description_json(description))
+    else:
+        _print_description(description)
+
+
+def _plan(text: str, on_server: bool, version: int | None) -> list[tuple[str, int | None, Path | str]]:
+    """The (name, version, source) of each call to `Client.load` that one argument stands for."""
+    name, place = sources.split_name(text)
+    location = sources.locate(place)
+    if on_server or isinstance(location, sources.HubFile):
+        return [(name or sources.default_name(location), version, place)]
+    if not location.exists():
+        raise NotFoundError(f"there is no file or folder {location}; for a path on the server, add --on-server")
+    if version is not None:
+        found = sources.find_model(name or sources.default_name(location), version, location)
+    elif not (found := sources.expand([text])):
+        raise InvalidArgumentError(f"{location} holds no models")
+    return [(source.name, source.version, Path(str(source.location))) for source in found]
+
+
+def _description_json(description: Description) -> dict[str, object]:
+    def spell(descriptor: TensorDescriptor) -> dict[str, object]:
+        return asdict(descriptor) | {"data_type": type_name(descriptor.data_type)}
+
+    return {"inputs": list(map(spell, description.inputs)), "outputs": list(map(spell, description.outputs))}
+
+
+def _print_description(description: Description) -> None:
+    def row(descriptor: TensorDescriptor) -> tuple[object, ...]:
+        return (
+            ("optional " if descriptor.optional else "") + descriptor.io_mode.lower(),
+            descriptor.tensor_name,
+            signature(descriptor),
+            descriptor.format,
+            "?" if descriptor.stride is None else f"[{', '.join(map(_size, descriptor.stride))}]",
+            _size(descriptor.size_in_bytes),
+            descriptor.mem_placement,
+        )
+
+    headings = ("", "Tensor", "Type and shape", "Format", "Stride", "Bytes", "Memory")
+    terminal.print_table(headings, map(row, description.inputs + description.outputs))
+
+
+def _size(size: int) -> str:
+    return "?" if size == UNKNOWN else str(size)

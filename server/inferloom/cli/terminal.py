@@ -1,0 +1,65 @@
+"""Printing. Results go to standard output and progress to standard error; no name is ever read as markup."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+
+import rich.progress
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Table
+
+from inferloom.serving.sources import Progress
+
+_STAGES_IN_BYTES = ("downloading", "uploading")
+
+
+def console(stderr: bool = False) -> Console:
+    """Lines are folded only for a terminal, so that a pipe gets one row a line."""
+    result = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not result.is_terminal:
+        result.width = 10_000
+    return result
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        table.add_row(*map(str, row))
+    console().print(table)
+
+
+@contextmanager
+def show_progress(screen: Console) -> Iterator[Callable[[str], Progress]]:
+    """Gives a function from a model's name to its callback. A terminal gets a bar, anything else a line a stage."""
+    bars = rich.progress.Progress(
+        rich.progress.SpinnerColumn(),
+        rich.progress.TextColumn("{task.description}", markup=False),
+        rich.progress.BarColumn(),
+        rich.progress.TextColumn("{task.fields[amount]}"),
+        rich.progress.TimeElapsedColumn(),
+        console=screen,
+        transient=True,
+        redirect_stdout=False,
+    )
+
+    def report(name: str, stage: str, done: int, total: int) -> None:
+        description, spell = f"{name}: {stage}", decimal if stage in _STAGES_IN_BYTES else str
+        if [task.description for task in bars.tasks] != [description]:
+            for task_id in bars.task_ids:
+                bars.remove_task(task_id)
+            bars.add_task(description, total=None, amount="")
+            if not screen.is_terminal:
+                screen.print(description + (f" {spell(total)}" if total and stage in _STAGES_IN_BYTES else ""))
+        amount = f"{spell(done)} of {spell(total)}" if total else ""
+        bars.update(bars.task_ids[0], completed=done, total=total or None, amount=amount)
+
+    with bars if screen.is_terminal else nullcontext():
+        yield lambda name: partial(report, name)

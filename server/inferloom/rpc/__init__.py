@@ -1,0 +1,1 @@
+"""gRPC: messages to calls, errors to statuses, and who may do what."""

@@ -1,0 +1,87 @@
+"""Who may do what.
+
+*Use* is open unless a token is set. *Manage* needs the admin token; it is open only on loopback with no token of
+either kind set. Whatever the scope, a client may name only the folders and the hub that the operator allowed.
+"""
+
+import hmac
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from inferloom.errors import PermissionDeniedError, UnauthenticatedError
+from inferloom.serving.sources import HubFile
+
+Metadata = Iterable[tuple[str, str | bytes]]
+
+
+@dataclass(frozen=True)
+class Access:
+    """The operator's rules. Each `require_` method returns, or raises an error that says what would be needed."""
+
+    loopback: bool
+    token: str | None = field(default=None, repr=False)
+    admin_token: str | None = field(default=None, repr=False)
+    folders: tuple[Path, ...] = ()
+    hub: bool = False
+
+    @property
+    def manage_is_open(self) -> bool:
+        return self.loopback and self.token is None and self.admin_token is None
+
+    def require_use(self, metadata: Metadata) -> None:
+        if self.token is None:
+            return
+        given = _bearer(metadata)
+        if not (_matches(given, self.token) or _matches(given, self.admin_token)):
+            raise UnauthenticatedError("the token is wrong" if given else "this server needs a token")
+
+    def require_manage(self, metadata: Metadata, action: str) -> None:
+        """`action` begins the refusal: "loading a model"."""
+        given = _bearer(metadata)
+        if self.manage_is_open or _matches(given, self.admin_token):
+            return
+        self.require_use(metadata)
+        if self.admin_token is None:
+            reason = "has a token set" if self.loopback else "listens beyond loopback"
+            raise PermissionDeniedError(
+                f"{action} needs an admin token, since this server {reason}; "
+                "start it with --admin-token-file or INFERLOOM_ADMIN_TOKEN"
+            )
+        if _matches(given, self.token):
+            raise PermissionDeniedError(f"{action} needs the admin token, not the ordinary one")
+        raise UnauthenticatedError(f"{action} needs the admin token" + (", and this one is wrong" if given else ""))
+
+    def require_location(self, name: str, location: Path | HubFile) -> None:
+        """Refuses alike whether or not the file exists, so that a client learns nothing of the rest of the disk."""
+        if isinstance(location, HubFile):
+            if not self.hub:
+                raise PermissionDeniedError(
+                    f"{name}: this server does not download for clients; start it with --allow-hub, or upload the file"
+                )
+            return
+        # A file's external data is read from the folder it is named in, even if the file itself is a link.
+        places = [location] if os.path.isdir(location) else [location, location.parent]
+        if not all(map(self._is_allowed, places)):
+            raise PermissionDeniedError(
+                f"{name}: {location} is outside the folders that clients may name; "
+                "start the server with --allow-folder, or upload the file"
+            )
+
+    def _is_allowed(self, path: Path) -> bool:
+        real = Path(os.path.realpath(path))
+        return any(real.is_relative_to(os.path.realpath(folder)) for folder in self.folders)
+
+
+def _bearer(metadata: Metadata) -> bytes:
+    for key, value in metadata:
+        if key == "authorization" and isinstance(value, str):
+            scheme, _, token = value.partition(" ")
+            if scheme.lower() == "bearer":
+                return token.strip().encode(errors="replace")
+    return b""
+
+
+def _matches(given: bytes, token: str | None) -> bool:
+    return token is not None and hmac.compare_digest(given, token.encode())

@@ -1,0 +1,56 @@
+"""Errors to gRPC statuses."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeAlias, TypeVar
+from urllib.parse import quote
+
+import grpc
+
+from inferloom.errors import Error, status_of
+
+_log = logging.getLogger(__name__)
+
+# A status travels in a header, percent-encoded. Clients drop one above 8 KiB, and the code with it.
+_MAX_MESSAGE_BYTES = 6000
+_UNESCAPED = bytes(range(0x20, 0x7F)).replace(b"%", b"")
+
+Context: TypeAlias = grpc.aio.ServicerContext[bytes, bytes]
+_Result = TypeVar("_Result")
+
+
+def explain(error: Exception) -> tuple[grpc.StatusCode, str]:
+    """The status to answer with. An error not raised on purpose is logged, and only its kind reaches the client."""
+    if isinstance(error, Error):
+        message = str(error)
+    elif isinstance(error, MemoryError):
+        message = "the server is out of memory"
+    else:
+        _log.error("A call failed unexpectedly", exc_info=error)
+        message = f"the server failed with {type(error).__name__}; its log has the details"
+    return grpc.StatusCode[status_of(error)], _shorten(message)
+
+
+def answering_errors(
+    handler: Callable[[Any, Context], Awaitable[_Result]],
+) -> Callable[[Any, Context], Awaitable[_Result]]:
+    """`handler`, ending its call with a status when it raises."""
+
+    async def handle(request: Any, context: Context) -> _Result:
+        try:
+            return await handler(request, context)
+        except Exception as error:
+            code, message = explain(error)
+        await context.abort(code, message)
+
+    return handle
+
+
+def _shorten(message: str) -> str:
+    """Cuts the middle: the start names what is wrong, and the end the way out."""
+    message = message.encode(errors="replace").decode()
+    shortened, keep = message, _MAX_MESSAGE_BYTES // 2
+    while len(shortened) > _MAX_MESSAGE_BYTES or len(quote(shortened, _UNESCAPED)) > _MAX_MESSAGE_BYTES:
+        keep = keep * 3 // 4
+        shortened = f"{message[:keep]} ... {message[-keep:]}"
+    return shortened

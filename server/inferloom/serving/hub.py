@@ -1,0 +1,104 @@
+"""Fetches a model and its external data from the Hugging Face hub, whose library owns tokens, cache and offline use."""
+
+import io
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+from tqdm import tqdm
+
+from inferloom.errors import Error, InvalidArgumentError, NotFoundError, PermissionDeniedError, UnavailableError
+from inferloom.serving.sources import MODEL_FILE, HubFile, Progress
+from inferloom_client.external_data import external_locations
+
+_OBVIOUS_FILES = (MODEL_FILE, f"onnx/{MODEL_FILE}")
+
+
+def fetch(name: str, wanted: HubFile, progress: Progress) -> Path:
+    """The model's file in the hub cache, with its external data beside it. Blocks."""
+    bar = _reporting_bar(progress)
+    try:
+        file = PurePosixPath(wanted.file or _choose_file(name, wanted))
+        path = Path(
+            huggingface_hub.hf_hub_download(wanted.repository, str(file), revision=wanted.revision, tqdm_class=bar)
+        )
+        # The snapshot's folder is named after its commit. A branch might move between one file and the next.
+        commit = path.parents[len(file.parts) - 1].name
+        for location in external_locations(path):
+            huggingface_hub.hf_hub_download(
+                wanted.repository, str(file.parent / location), revision=commit, tqdm_class=bar
+            )
+    except Error:
+        raise
+    except Exception as error:
+        # The library lets its HTTP client's exceptions through, and they share no base class with its own.
+        raise _translate(f"{name}: {wanted}", error) from None
+    return path
+
+
+def _choose_file(name: str, wanted: HubFile) -> str:
+    files = sorted(file for file in _list_files(wanted) if file.endswith(".onnx"))
+    for file in _OBVIOUS_FILES:
+        if file in files:
+            return file
+    if not files:
+        raise NotFoundError(f"{name}: {wanted} has no ONNX file")
+    if len(files) > 1:
+        raise InvalidArgumentError(
+            f"{name}: {wanted} has several ONNX files; add one to the address: {', '.join(files)}"
+        )
+    return files[0]
+
+
+def _list_files(wanted: HubFile) -> list[str]:
+    """The repository's files; when the hub cannot say, those in the cache, as its downloads do."""
+    try:
+        return huggingface_hub.list_repo_files(wanted.repository, revision=wanted.revision)
+    except Exception as error:
+        try:
+            snapshot = Path(
+                huggingface_hub.snapshot_download(
+                    wanted.repository, revision=wanted.revision, local_files_only=True, allow_patterns=[]
+                )
+            )
+        except hub_errors.LocalEntryNotFoundError:
+            raise error from None
+        if not (cached := [file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*.onnx")]):
+            raise
+        return cached
+
+
+def _translate(subject: str, error: Exception) -> Error:
+    if isinstance(error, hub_errors.GatedRepoError):
+        return PermissionDeniedError(f"{subject} is gated; accept its terms on the hub and set HF_TOKEN on the server")
+    if isinstance(error, hub_errors.RepositoryNotFoundError):
+        return NotFoundError(f"{subject}: no such repository; for a private one, set HF_TOKEN on the server")
+    if isinstance(error, hub_errors.RevisionNotFoundError):
+        return NotFoundError(f"{subject}: the repository has no such revision")
+    if isinstance(error, hub_errors.RemoteEntryNotFoundError):
+        return NotFoundError(f"{subject}: the repository has no file {error.response.url.path.rpartition('/')[2]}")
+    if isinstance(error, ValueError):
+        return InvalidArgumentError(f"{subject}: {error}")
+    return UnavailableError(f"{subject} cannot be downloaded: {error}")
+
+
+def _reporting_bar(progress: Progress) -> type[Any]:
+    """The library reports progress only by driving a tqdm class."""
+
+    class Bar(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"file": io.StringIO(), "disable": False, "delay": float("inf")})
+
+        def update(self, n: float | None = 1) -> None:
+            self.n += n or 0
+            progress("downloading", int(self.n), int(self.total or 0))
+
+        # With these two, a Xet download makes no second bar for the bytes that it has yet to unpack.
+        def update_transfer(self, n: int) -> None:
+            pass
+
+        def set_transfer_postfix_str(self, *args: Any, **kwargs: Any) -> None:
+            pass
+
+    return Bar

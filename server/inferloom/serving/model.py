@@ -1,0 +1,68 @@
+"""One version of a model being served: its engine, behind its queue."""
+
+import asyncio
+import copy
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from inferloom.errors import InvalidArgumentError
+from inferloom.runtime import Engine
+from inferloom.serving.batching import BatchQueue
+from inferloom.serving.metrics import ModelMetrics
+from inferloom_client.codec import Tensor, check_shape, describe_array
+from inferloom_client.descriptors import Description
+from inferloom_client.formats import pack, unpack
+
+
+class Model:
+    """Lives on the event loop. A request that has begun keeps its model alive, and finishes even if it is replaced."""
+
+    def __init__(self, name: str, version: int, engine: Engine, max_batch: int, metrics: ModelMetrics) -> None:
+        self.name = name
+        self.version = version
+        self.metrics = metrics
+        self.description = engine.describe()
+        self.outputs = {descriptor.tensor_name: descriptor for descriptor in self.description.outputs}
+        self.steps_by_backend = Counter(step.backend for step in engine.steps)
+        self._engine = engine
+        self._queue = BatchQueue(engine.run, max_batch, metrics)
+
+    async def describe(self, shapes: Mapping[str, tuple[int, ...]], formats: Mapping[str, str]) -> Description:
+        if not shapes and not formats:
+            return self.description
+        for name, shape in shapes.items():
+            try:
+                check_shape(shape)
+            except ValueError as error:
+                raise InvalidArgumentError(f"{self.name}: input {name!r}: {error}") from None
+        return await asyncio.to_thread(self._engine.describe, shapes, formats)
+
+    async def infer(
+        self, inputs: Mapping[str, Tensor], outputs: Sequence[str], formats: Mapping[str, str]
+    ) -> list[Tensor]:
+        """The `outputs`, or all declared ones if there are none, in `formats`. Joins the queue before it first waits."""
+        wanted = list(dict.fromkeys(outputs or self.outputs))
+        if strays := sorted(formats.keys() - wanted):
+            raise InvalidArgumentError(
+                f"{self.name}: a format is given for {strays[0]!r}, but the outputs asked for are {', '.join(wanted)}"
+            )
+        feeds = {name: unpack(array, descriptor) for name, (descriptor, array) in inputs.items()}
+        request = self._engine.request(feeds, wanted if outputs else None)
+        await self._queue.run(request)
+        if request.error:
+            # Raising the request's own error would tie its tensors into a cycle with this frame.
+            raise copy.copy(request.error)
+        return [self._lay_out(name, request.results[name], formats.get(name) or "LINEAR") for name in wanted]
+
+    async def close(self) -> None:
+        """Returns when the accepted requests have finished."""
+        await self._queue.close()
+
+    def _lay_out(self, name: str, array: np.ndarray, format: str) -> Tensor:
+        try:
+            descriptor = describe_array(name, array.dtype, array.shape, format, self.outputs.get(name))
+        except ValueError as error:
+            raise InvalidArgumentError(f"{self.name}: output {name!r}: {error}") from None
+        return Tensor(descriptor, pack(array, descriptor))

@@ -1,0 +1,154 @@
+"""Turns what someone typed into named model versions and the places they are read from. Loads nothing."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
+
+from inferloom.errors import InvalidArgumentError, NotFoundError
+
+HUB_PREFIX = "hf://"
+MODEL_FILE = "model.onnx"
+
+Progress = Callable[[str, int, int], None]
+"""Called with (stage, done, total) as a load goes on. It may raise, to abandon the load."""
+
+_MAX_NAME_LENGTH = 256
+_VERSION = re.compile(r"[0-9]{1,18}")
+_HUB_ADDRESS = re.compile(r"hf://([^/@]+/[^/@]+)(?:@(refs/pr/[0-9]+|[^/]+))?(?:/(.*))?")
+
+
+@dataclass(frozen=True)
+class HubFile:
+    """A model on the Hugging Face hub. With no `file`, the repository's obvious one."""
+
+    repository: str
+    revision: str | None
+    file: str | None
+
+    def __str__(self) -> str:
+        revision = f"@{self.revision}" if self.revision else ""
+        return f"{HUB_PREFIX}{self.repository}{revision}" + (f"/{self.file}" if self.file else "")
+
+
+@dataclass(frozen=True)
+class Source:
+    """One version of one model. With no `version`, it replaces the highest that is being served."""
+
+    name: str
+    version: int | None
+    location: Path | HubFile
+
+
+def split_name(text: str) -> tuple[str | None, str]:
+    """NAME and SOURCE of `NAME=SOURCE`. An existing path such as `epoch=3.onnx` is not split."""
+    name, equals, rest = text.partition("=")
+    if not equals or text.startswith(HUB_PREFIX) or os.path.exists(text):
+        return None, text
+    return check_name(name), rest
+
+
+def expand(texts: Iterable[str]) -> list[Source]:
+    """Everything that the command line's SOURCE arguments name."""
+    sources = []
+    for name, text in map(split_name, texts):
+        location = locate(text)
+        sources += _find(location) if name is None else find_model(name, None, location)
+    _refuse_clashes(sources)
+    return sources
+
+
+def locate(text: str) -> Path | HubFile:
+    """What `text` points at, without looking there."""
+    if not text or "\0" in text:
+        raise InvalidArgumentError(f"{text!r} is not a source; give an ONNX file, a folder or hf://org/repo")
+    if text.startswith(HUB_PREFIX):
+        if not (address := _HUB_ADDRESS.fullmatch(text)):
+            raise InvalidArgumentError(f"{text} is not of the form hf://org/repo[@revision][/file.onnx]")
+        return HubFile(address[1], address[2] and unquote(address[2]), address[3] or None)
+    if "://" in text:
+        raise InvalidArgumentError(f"{text} is not a source; the only kind of URL is hf://org/repo")
+    return Path(os.path.abspath(os.path.expanduser(text)))
+
+
+def find_model(name: str, version: int | None, location: Path | HubFile) -> list[Source]:
+    """The versions of the one model at `location`, to be served as `name`."""
+    check_name(name)
+    try:
+        found = _find(location)
+        if not found:
+            raise NotFoundError(f"{location} holds no ONNX file, and no <version>/{MODEL_FILE}")
+    except (InvalidArgumentError, NotFoundError) as error:
+        raise type(error)(f"{name}: {error}") from None
+    if len(names := sorted({source.name for source in found})) > 1:
+        raise InvalidArgumentError(f"{name}: {location} holds several models ({', '.join(names)}); name one of them")
+    _refuse_clashes(found)
+    if version is not None:
+        found = [replace(source, version=version) for source in found if source.version in (None, version)]
+        if not found:
+            raise NotFoundError(f"{name}: {location} has no version {version}")
+    return [replace(source, name=name) for source in found]
+
+
+def default_name(location: Path | HubFile) -> str:
+    """A file's stem, or for model.onnx the name of its folder or hub repository."""
+    if isinstance(location, Path):
+        return (location.name == MODEL_FILE and location.parent.name) or location.stem
+    file = PurePosixPath(location.file or MODEL_FILE)
+    return location.repository.partition("/")[2] if file.name == MODEL_FILE else file.stem
+
+
+def check_name(name: str) -> str:
+    if not (0 < len(name) <= _MAX_NAME_LENGTH and name.isprintable()):
+        raise InvalidArgumentError(
+            f"{name[:_MAX_NAME_LENGTH]!r} is not a model name; use 1 to {_MAX_NAME_LENGTH} printable characters"
+        )
+    return name
+
+
+def _find(location: Path | HubFile) -> list[Source]:
+    try:
+        if isinstance(location, HubFile) or location.is_file():
+            return [Source(default_name(location), None, location)]
+        if not location.is_dir():
+            raise NotFoundError(f"there is no file or folder {location}")
+        return list(_search_folder(location))
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot read {error.filename}: {error.strerror}") from None
+
+
+def _search_folder(folder: Path) -> Iterator[Source]:
+    """A folder holds name.onnx, name/model.onnx and name/<version>/model.onnx, or is itself one such `name`."""
+    for entry in _entries(folder):
+        if entry.suffix == ".onnx" and entry.is_file():
+            yield Source(default_name(entry), None, entry)
+        elif _is_version(entry):
+            yield Source(folder.name, int(entry.name), entry / MODEL_FILE)
+        # A volume's lost+found cannot be read, and is no reason to serve nothing.
+        elif entry.is_dir() and entry.name != "lost+found":
+            if (entry / MODEL_FILE).is_file():
+                yield Source(entry.name, None, entry / MODEL_FILE)
+            for version in filter(_is_version, _entries(entry)):
+                yield Source(entry.name, int(version.name), version / MODEL_FILE)
+
+
+def _entries(folder: Path) -> list[Path]:
+    return sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+
+
+def _is_version(entry: Path) -> bool:
+    return bool(_VERSION.fullmatch(entry.name)) and (entry / MODEL_FILE).is_file()
+
+
+def _refuse_clashes(sources: list[Source]) -> None:
+    seen: dict[str, list[Source]] = {}
+    for source in sources:
+        for other in seen.setdefault(check_name(source.name), []):
+            if source.version in (None, other.version) or other.version is None:
+                raise InvalidArgumentError(
+                    f"{source.name}: both {other.location} and {source.location} have this name; "
+                    "give one another with NAME=SOURCE"
+                )
+        seen[source.name].append(source)
