@@ -25,7 +25,7 @@ $(INSTALLED): pyproject.toml requirements-dev.txt
 run: $(INSTALLED)  ## Serve the example digit classifier
 	@printf '\nIn another terminal, ask it to read a handwritten seven:\n\n  %s\n\n' \
 		"cd '$(CURDIR)' && $(BIN)/inferloom infer digits examples/digits/seven.json --server localhost:$(PORT)"
-	@$(BIN)/inferloom serve examples/digits/digits.onnx --port $(PORT) --metrics-port $(METRICS_PORT)
+	@exec $(BIN)/inferloom serve examples/digits/digits.onnx --port $(PORT) --metrics-port $(METRICS_PORT)
 
 test: $(INSTALLED)  ## Run the tests that download nothing
 	$(BIN)/python -m pytest

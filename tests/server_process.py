@@ -6,10 +6,13 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
 
 INFERLOOM = (sys.executable, "-m", "inferloom")
 
@@ -26,6 +29,15 @@ class Server:
 
     def log(self) -> str:
         return self.log_file.read_text()
+
+    def samples(self) -> list:
+        with urllib.request.urlopen(self.metrics_url, timeout=30) as reply:
+            text = reply.read().decode()
+        return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+
+    def metric(self, name: str, **labels: str) -> float:
+        """The sum of the series that have these labels."""
+        return sum(each.value for each in self.samples() if each.name == name and labels.items() <= each.labels.items())
 
 
 def environment(extra: Mapping[str, object] | None = None) -> dict[str, str]:

@@ -76,7 +76,9 @@ def _convert(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if array.size == 0:
         return np.empty(array.shape, dtype)
     source, target = _family(array.dtype), _family(dtype)
-    if source is None or target is None or (source == "c" and target != "c"):
+    if source is None:
+        raise ValueError(f"it holds text ({array.flat[0][:40]!r}), not numbers")
+    if target is None or (source == "c" and target != "c"):
         raise ValueError(f"{type_name(array.dtype)} cannot be converted to {type_name(dtype)}")
     if array.dtype.type.__module__ != "numpy":
         # Not every pair of ml_dtypes' types has a cast, and float32 holds all of their values.

@@ -120,6 +120,15 @@ def _read_json(file: str, content: bytes) -> _Entries:
         document = json.loads(content, object_pairs_hook=refuse_repeats)
     except UnicodeDecodeError as error:
         raise InvalidArgumentError(f"{file} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+    except json.JSONDecodeError as error:
+        if not error.doc.strip():
+            raise InvalidArgumentError(f"{file} is empty") from None
+        found = error.doc[error.pos : error.pos + 20].partition("\n")[0]
+        raise InvalidArgumentError(
+            f"{file} is not valid JSON at line {error.lineno} column {error.colno}, "
+            f"{f'where it has {found!r}' if found else 'where it ends'}: {error.msg}; "
+            "JSON allows no comments, trailing commas, single quotes or surrounding text"
+        ) from None
     except (ValueError, RecursionError) as error:
         raise InvalidArgumentError(f"{file} is not valid JSON: {error}") from None
     return list(document.items()) if isinstance(document, dict) else [(None, document)]

@@ -42,7 +42,7 @@ class Model:
     async def infer(
         self, inputs: Mapping[str, Tensor], outputs: Sequence[str], formats: Mapping[str, str]
     ) -> list[Tensor]:
-        """The `outputs`, or all declared ones if there are none, in `formats`. Joins the queue before it first waits."""
+        """The `outputs`, or all declared ones if there are none, in `formats`. Is queued before it first waits."""
         wanted = list(dict.fromkeys(outputs or self.outputs))
         if strays := sorted(formats.keys() - wanted):
             raise InvalidArgumentError(

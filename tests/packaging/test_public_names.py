@@ -1,0 +1,58 @@
+"""Outside programs are written against these names and numbers. Add to the lists; never change or remove an entry."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import typer.main
+
+import inferloom
+import inferloom_client
+from inferloom.cli import app
+from inferloom.serving.metrics import Metrics
+from inferloom_client.v1 import inference_pb2, tensor_pb2
+
+PINNED = Path(__file__).with_name("public_names.txt")
+
+
+def python_names():
+    for package in (inferloom, inferloom_client):
+        for name in package.__all__:
+            assert getattr(package, name)
+            yield f"python {package.__name__}.{name}"
+    for client in (inferloom_client.Client, inferloom_client.AsyncClient):
+        yield from (f"python {client.__name__}.{name}" for name in vars(client) if not name.startswith("_"))
+
+
+def command_names():
+    for name, command in typer.main.get_command(app).commands.items():
+        yield f"command {name}"
+        yield from (f"command {name} {flag}" for each in command.params for flag in each.opts if flag.startswith("-"))
+
+
+def wire_names():
+    for file in (inference_pb2.DESCRIPTOR, tensor_pb2.DESCRIPTOR):
+        for service in file.services_by_name.values():
+            yield from (f"rpc {method.full_name}" for method in service.methods)
+        for message in file.message_types_by_name.values():
+            yield from (f"field {message.name}.{field.name} = {field.number}" for field in message.fields)
+        for enum in file.enum_types_by_name.values():
+            yield from (f"enum {value.name} = {value.number}" for value in enum.values)
+
+
+def metric_names():
+    families = Metrics().registry.collect()
+    return [f"metric {family.name} {family.type}" for family in families if family.name.startswith("inferloom_")]
+
+
+def public_names():
+    return sorted([*python_names(), *command_names(), *wire_names(), *metric_names()])
+
+
+def test_the_public_names_are_those_pinned():
+    assert public_names() == PINNED.read_text().splitlines()
+
+
+def test_importing_the_packages_loads_neither_grpc_nor_the_compiler():
+    code = "import sys, inferloom, inferloom_client; print(*{'grpc', 'onnx', 'llvmlite'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
