@@ -50,7 +50,7 @@ def write(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
         arrays = {name: _to_npy_type(name, array) for name, array in tensors.items()}
         with path.open("wb") as file:
             if suffix == ".npy":
-                np.save(file, *arrays.values())
+                np.save(file, next(iter(arrays.values())))
                 return
             # np.savez takes names as keyword arguments, so it cannot store a tensor called "file".
             with zipfile.ZipFile(file, "w") as archive:
