@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -34,17 +35,21 @@ class Step:
 class Cancellation:
     """A flag that any thread may raise, and that native code reads between steps."""
 
-    __slots__ = ("word",)
+    __slots__ = ("_word",)
 
     def __init__(self) -> None:
-        self.word = np.zeros(1, np.int64)
+        self._word = ctypes.c_int64()
 
     def cancel(self) -> None:
-        self.word[0] = 1
+        self._word.value = 1
 
     @property
     def is_cancelled(self) -> bool:
-        return bool(self.word[0])
+        return bool(self._word.value)
+
+    @property
+    def address(self) -> int:
+        return ctypes.addressof(self._word)
 
 
 class Frame:
@@ -71,6 +76,11 @@ class Stage(ABC):
     # Whether each output is a new array of exactly the shape that its fact gives.
     is_exact: ClassVar[bool] = False
 
+    @property
+    def weights(self) -> list[np.ndarray]:
+        """The arrays that it keeps for itself."""
+        return []
+
     @abstractmethod
     def run(self, frames: Sequence[Frame]) -> None: ...
 
@@ -80,6 +90,8 @@ class Settings:
     precision: str
     threads: int | None
     cache_dir: Path
+    max_request_bytes: int
+    max_loop_iterations: int
 
 
 class Backend(ABC):

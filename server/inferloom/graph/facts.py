@@ -56,6 +56,11 @@ def fact(value: ir.Value) -> Fact:
     return value.meta.get("fact") or Fact()
 
 
+def input_facts(node: ir.Node) -> list[Any]:
+    """With None for an input that is left out."""
+    return [None if value is None else fact(value) for value in node.inputs]
+
+
 def set_fact(value: ir.Value, known: Fact) -> None:
     value.meta["fact"] = known
 

@@ -5,6 +5,7 @@ Marks that must outlast cloning and inlining are kept in `metadata_props`.
 
 import json
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import onnx_ir as ir
 
@@ -89,7 +90,7 @@ def forget_layers(node: ir.Node) -> None:
     node.metadata_props.pop(_LAYERS, None)
 
 
-def _make_unique(things: list[ir.Node] | list[ir.Value], defaults: list[str]) -> None:
+def _make_unique(things: list[Any], defaults: list[str]) -> None:
     reserved = {thing.name for thing in things}
     seen: set[str] = set()
     for position, (thing, default) in enumerate(zip(things, defaults, strict=True)):

@@ -21,7 +21,8 @@ def load_weights(model: ir.Model, file: Path | None, folder: Path, progress: Cal
     numbers = []
     for holder, tensor in list(_tensors(model)):
         if tensor.dtype == ir.DataType.STRING:
-            _put(holder, ir.StringTensor(tensor.numpy().copy(), shape=ir.Shape(tensor.shape), name=tensor.name))
+            texts = tensor.numpy().copy()
+            _put(holder, ir.StringTensor(texts, shape=ir.Shape(tensor.shape.numpy()), name=tensor.name))
         else:
             numbers.append((holder, tensor))
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from inferloom.errors import InvalidArgumentError, ResourceExhaustedError
-from inferloom.graph.facts import fact
+from inferloom.graph.facts import input_facts
 from inferloom.ops import standard
 from inferloom.ops.base import Call, operator_for
 
@@ -21,7 +21,7 @@ def numpy_function(node: ir.Node) -> Callable[..., list[Any]]:
     operator = operator_for(call)
     if operator is None and call.schema is None:
         raise NotImplementedError(f"ONNX has no operator {call.name} in version {call.version} of its set")
-    borrowed = None if operator else standard.implementation(node, [each and fact(each) for each in node.inputs])
+    borrowed = None if operator else standard.implementation(node, input_facts(node))
 
     def run(*arrays: Any) -> list[Any]:
         try:

@@ -43,7 +43,7 @@ def _gather_elements_shape(call: Call, x: Tensor, indices: Tensor) -> Shape:
 
 def _gather_elements(call: Call, x: np.ndarray, indices: np.ndarray) -> np.ndarray:
     _gather_elements_shape(call, x, indices)
-    positions = list(np.indices(indices.shape, sparse=True))
+    positions: list[Any] = list(np.indices(indices.shape, sparse=True))
     positions[call["axis"]] = _checked(call, indices, x.shape[call["axis"]])
     return x[tuple(positions)]
 
@@ -59,7 +59,7 @@ def _gather_nd_shape(call: Call, x: Tensor, indices: Tensor) -> Shape:
     return (*indices.shape[:-1], *x.shape[batch + depth :])
 
 
-def _gather_nd(call: Call, x: np.ndarray, indices: np.ndarray) -> np.ndarray:
+def _gather_nd(call: Call, x: Tensor, indices: np.ndarray) -> np.ndarray:
     _gather_nd_shape(call, x, indices)
     batch = call.get("batch_dims", 0)
     picked = [_checked(call, indices[..., each], x.shape[batch + each]) for each in range(indices.shape[-1])]
@@ -118,14 +118,14 @@ def _pad(call: Call, x: np.ndarray, pads: Any = None, value: Any = None, axes: A
     call.require(int(min(shape, default=0) >= 0), "its result would have the shape {}", shape)  # type: ignore[operator,type-var]
     grow = [(max(before, 0), max(after, 0)) for before, after in amounts]
 
-    def crop(array: np.ndarray) -> np.ndarray:
+    def crop(array: Tensor) -> np.ndarray:
         pairs = zip(array.shape, amounts, strict=True)
         return array[(*(slice(max(-before, 0), size - max(-after, 0)) for size, (before, after) in pairs), ...)]
 
     if call["mode"] != "constant":
         return np.pad(crop(x), grow, call["mode"])
     fill = value.reshape(()) if value is not None else "" if x.dtype.hasobject else call.get("value", 0)
-    grown = np.full([size + sum(pair) for size, pair in zip(x.shape, grow, strict=True)], fill, x.dtype)
+    grown: Tensor = np.full([size + sum(pair) for size, pair in zip(x.shape, grow, strict=True)], fill, x.dtype)
     grown[(*(slice(before, before + size) for size, (before, _) in zip(x.shape, grow, strict=True)), ...)] = x
     return crop(grown)
 

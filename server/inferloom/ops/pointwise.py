@@ -13,7 +13,7 @@ from inferloom.graph.facts import Fact
 from inferloom.graph.sizes import Shape, Size
 from inferloom.ops.base import Call, Tensor, define, elements, widened
 
-_PLAIN_TYPES = {"bool", "float16", "bfloat16", "float32", "float64"} | {
+PLAIN_TYPES = {"bool", "float16", "bfloat16", "float32", "float64"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 }
 
@@ -34,7 +34,7 @@ def _pointwise(
         return result if result.dtype == bool else result.astype(like.dtype, copy=False)
 
     def on_sizes(call: Call, *inputs: Fact) -> Any:
-        operands = [elements(each) for each in inputs]
+        operands: list[Any] = [elements(each) for each in inputs]
         if on_size is None or any(each is None for each in operands):
             return None
         return np.frompyfunc(functools.partial(on_size, call), len(operands), 1)(*operands)
@@ -150,7 +150,7 @@ _pointwise("Gelu", _gelu, covers=lambda call: call["approximate"] in ("none", "t
 
 def _cast_target(call: Call) -> np.dtype | None:
     dtype = ir.DataType(call["to"]).numpy() if call["to"] in list(ir.DataType)[1:] else None
-    return dtype if dtype is not None and dtype.name in _PLAIN_TYPES else None
+    return dtype if dtype is not None and dtype.name in PLAIN_TYPES else None
 
 
 def _cast(call: Call, x: np.ndarray) -> np.ndarray:
@@ -158,7 +158,7 @@ def _cast(call: Call, x: np.ndarray) -> np.ndarray:
         # Through Python's int, since float64 does not hold every int64.
         numbers = [int(text) if text.strip().lstrip("+-").isdigit() else float(text) for text in x.flat]
         x = np.array(numbers).reshape(x.shape)
-    return (x if x.dtype.name in _PLAIN_TYPES else x.astype(np.float32)).astype(_cast_target(call), copy=False)
+    return (x if x.dtype.name in PLAIN_TYPES else x.astype(np.float32)).astype(_cast_target(call), copy=False)
 
 
 def _cast_sizes(call: Call, x: Fact) -> Any:

@@ -20,6 +20,13 @@ class Slide(NamedTuple):
     before: Size
     after: Size
     length: Size
+    # Whether the last window may reach past the padding.
+    overhangs: bool
+
+    @property
+    def is_inside(self) -> bool:
+        """Whether every tap is known to fall on the tensor itself."""
+        return (self.before, self.after) == (0, 0) and not self.overhangs
 
     @property
     def reach(self) -> Size:
@@ -56,7 +63,7 @@ def slides(call: Call, x: Tensor, kernel: Sequence[Size]) -> list[Slide]:
         else:
             length = sizes.floor_divide(size + before + after - span, stride) + 1
         call.require(sizes.less(0, length), "shape {} is smaller than the window {}", x.shape, kernel)
-        result.append(Slide(taps, stride, dilation, before, after, length))
+        result.append(Slide(taps, stride, dilation, before, after, length, bool(call["ceil_mode"])))
     return result
 
 
@@ -72,7 +79,7 @@ def _taps(x: np.ndarray, window: list[Any], fill: Any) -> Iterator[tuple[tuple[i
             slice(at, at + (each.length - 1) * each.stride + 1, each.stride)
             for at, each in zip(starts, window, strict=True)
         ]
-        yield place, padded[(..., *cuts)]
+        yield place, padded[slice(None), slice(None), *cuts]
 
 
 def _convolution_shape(call: Call, x: Tensor, weights: Tensor, bias: Tensor = None) -> Shape:
@@ -87,12 +94,14 @@ def _convolution_shape(call: Call, x: Tensor, weights: Tensor, bias: Tensor = No
     return (x.shape[0], filters, *(each.length for each in window))
 
 
-def _convolution(call: Call, x: np.ndarray, weights: np.ndarray, bias: Any = None) -> np.ndarray:
+def _convolution(call: Call, x: np.ndarray, weights: Tensor, bias: Any = None) -> np.ndarray:
     shape: Any = _convolution_shape(call, x, weights, bias)
     groups, depth, places = call["group"], weights.shape[1], int(np.prod(shape[2:]))
     y = np.zeros((shape[0], groups, shape[1] // groups, places), widened(x).dtype)
     for place, tap in _taps(widened(x), slides(call, x, weights.shape[2:]), 0):
-        matrices = np.ascontiguousarray(widened(weights[(..., *place)])).reshape(groups, shape[1] // groups, depth)
+        matrices = np.ascontiguousarray(widened(weights[..., *place])).reshape(
+            groups, shape[1] // groups, depth
+        )
         y += matrices @ tap.reshape(shape[0], groups, depth, places)
     y = y.reshape(shape)
     return (y if bias is None else y + widened(bias).reshape(-1, *[1] * (x.ndim - 2))).astype(x.dtype, copy=False)
@@ -104,7 +113,8 @@ def _pool_shape(call: Call, x: Tensor) -> Shape:
 
 def _max_pool(call: Call, x: np.ndarray) -> np.ndarray:
     wide = widened(x)
-    y = np.full(_pool_shape(call, x), lowest(wide.dtype), wide.dtype)  # type: ignore[arg-type]
+    shape: Any = _pool_shape(call, x)
+    y = np.full(shape, lowest(wide.dtype), wide.dtype)
     for _, tap in _taps(wide, slides(call, x, call["kernel_shape"]), lowest(wide.dtype)):
         y = np.maximum(y, tap)
     return y.astype(x.dtype, copy=False)

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from inferloom.errors import Error, InvalidModelError
 from inferloom.graph import sizes
-from inferloom.graph.facts import MOST_SIZES, Fact, fact, set_fact
+from inferloom.graph.facts import MOST_SIZES, Fact, fact, input_facts, set_fact
 from inferloom.graph.layers import is_fixed, subgraphs
 from inferloom.graph.weights import to_numpy
 from inferloom.ops import standard
@@ -57,7 +57,7 @@ def _read_symbols(node: ir.Node) -> frozenset[sizes.Atom]:
 
 
 def _results(node: ir.Node, call: Call, context: Context) -> list[Fact]:
-    inputs = [value and fact(value) for value in node.inputs]
+    inputs = input_facts(node)
     if call.name == "Constant":
         return [Fact.of(constant(call))]
     if is_branching(node):

@@ -22,7 +22,7 @@ def is_plain(node: ir.Node | None, *op_types: str) -> bool:
 
 
 def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
-    node = value and value.producer()
+    node = None if value is None else value.producer()
     return node if is_plain(node, *op_types) else None
 
 
@@ -62,7 +62,8 @@ class Scaled(NamedTuple):
 
 def unscale(value: ir.Value) -> Scaled:
     """Look through multiplications and divisions by ordinary numbers."""
-    factor, nodes = 1.0, []
+    factor = 1.0
+    nodes: list[ir.Node] = []
     while node := made_by(value, "Mul", "Div"):
         a, b = operands(node)
         if node.op_type == "Mul" and number(b, a) is None:

@@ -30,6 +30,7 @@ def recognise_layer_norm(root: ir.Node, context: Context) -> None:
         return
 
     deviation = root.outputs[0]
+    endings: list[tuple[ir.Node, ir.Value, list[ir.Node]]]
     endings = [(node, operands(node)[0], []) for node in read_by(deviation, "Div") if node.inputs[1] is deviation]
     for inverse in read_by(deviation, "Reciprocal"):
         endings += [

@@ -62,6 +62,6 @@ def _open_slot(graph: ir.Graph, slot: Slot) -> None:
     weight = node.inputs[slot.position]
     assert weight is not None and weight.const_value is not None
     value = ir.Value(name=slot.input_name)
-    set_fact(value, Fact(weight.const_value.dtype.numpy(), weight.const_value.shape.numpy()))
+    set_fact(value, Fact(weight.const_value.dtype.numpy(), tuple(weight.const_value.shape.numpy())))
     graph.inputs.append(value)
     node.replace_input_with(slot.position, value)

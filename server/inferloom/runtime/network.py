@@ -63,7 +63,7 @@ class Network:
     def run_batch(
         self, batch: Iterable[Mapping[str, object]], outputs: Sequence[str] | None = None
     ) -> list[dict[str, np.ndarray] | Error]:
-        """Run requests of any shapes in one pass. Each entry is what `run` would return, or the error it would raise."""
+        """Run requests of any shapes in one pass. An entry is what `run` would return, or the error it would raise."""
         entries: list[Request | Error] = []
         for feeds in batch:
             try:

@@ -1,10 +1,12 @@
 """How a network is to be run, and which back ends this machine offers."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from platformdirs import user_cache_path
 
+import inferloom.backends.cpu
 import inferloom.backends.reference  # noqa: F401
 from inferloom.backends.base import BACKENDS, Backend, Settings
 from inferloom.errors import InvalidArgumentError, UnsupportedError
@@ -35,6 +37,12 @@ class Options:
     precision: str = "fp32"
     threads: int | None = None
     cache_dir: Path | None = None
+    max_layers: int = 1_000_000
+    # How deep subgraphs and functions may lie inside each other.
+    max_nesting: int = 32
+    # The memory that one request, or the folding of one constant, may ask for. None is half of the machine's.
+    max_request_bytes: int | None = None
+    max_loop_iterations: int = 1_000_000
 
     def __post_init__(self) -> None:
         if self.precision not in _PRECISIONS:
@@ -54,8 +62,14 @@ class Options:
     def cache_folder(self) -> Path:
         return self.cache_dir or user_cache_path("inferloom")
 
+    @property
+    def request_bytes(self) -> int:
+        return self.max_request_bytes or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+
     def create_backends(self) -> list[Backend]:
         """New instances, the most preferred first."""
         present = (report.name for report in survey_backends() if report.available and report.name in _PREFERENCE)
-        settings = Settings(self.precision, self.threads, self.cache_folder)
+        settings = Settings(
+            self.precision, self.threads, self.cache_folder, self.request_bytes, self.max_loop_iterations
+        )
         return [BACKENDS[name](settings) for name in dict.fromkeys(self.backends or present)]

@@ -48,7 +48,7 @@ def place(graph: ir.Graph, backends: Sequence[Backend]) -> list[Run]:
 
 
 def _choose(node: ir.Node, backends: Sequence[Backend]) -> tuple[Backend | None, str]:
-    reasons = []
+    reasons: list[str] = []
     for backend in backends:
         if (reason := backend.refusal(node)) is None:
             return backend, "; ".join(reasons)

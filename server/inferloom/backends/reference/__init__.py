@@ -35,7 +35,7 @@ class ReferenceBackend(Backend):
 class _Layer(Stage):
     def __init__(self, node: ir.Node, outputs: Sequence[ir.Value]) -> None:
         self._function = numpy_function(node)
-        self._arguments = [value and name_of(value) for value in node.inputs]
+        self._arguments = [None if value is None else name_of(value) for value in node.inputs]
         self._results = [(value.index(), name_of(value)) for value in outputs]
         self.inputs = [name for name in self._arguments if name is not None]
         self.outputs = [name for _, name in self._results]

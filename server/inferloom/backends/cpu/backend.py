@@ -1,0 +1,115 @@
+"""Chooses a kernel for each launch, packs its weights, and loads the code."""
+
+import functools
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from inferloom.backends import lowering
+from inferloom.backends.base import Backend, Progress, Settings, Stage, Step
+from inferloom.backends.cache import KernelCache
+from inferloom.backends.cpu.abi import ENTRY, Kernel
+from inferloom.backends.cpu.attention import attention_kernel
+from inferloom.backends.cpu.compiler import Library, cached_object
+from inferloom.backends.cpu.loops import loop_kernel
+from inferloom.backends.cpu.memory import Memory, Weights
+from inferloom.backends.cpu.packing import pack_weights, packed_shape, packing_launch
+from inferloom.backends.cpu.pool import the_pool
+from inferloom.backends.cpu.products import product_kernel
+from inferloom.backends.cpu.stage import CpuStage, Resources
+from inferloom.backends.cpu.target import Target, host, usable_cores
+from inferloom.backends.cpu.tiles import Tiles
+from inferloom.backends.lowering.binding import Address
+from inferloom.backends.lowering.launches import Attention, Launch, Product
+from inferloom.backends.lowering.terms import FLOAT32
+from inferloom.backends.lowering.views import View
+from inferloom.graph.facts import fact
+
+# Tiles serve every network, so they stay loaded: for each set, its code and the table of its functions.
+_loaded_tiles: dict[Tiles, tuple[Library, View]] = {}
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+    compiles = True
+
+    def __init__(self, settings: Settings, target: Target | None = None, memory: Memory | None = None) -> None:
+        super().__init__(settings)
+        chosen = target or host()
+        assert chosen is not None
+        self._target = chosen
+        self._cache, self._memory, self._weights = KernelCache(settings.cache_dir), memory or Memory(), Weights()
+
+    @staticmethod
+    def survey() -> tuple[bool, str]:
+        if (target := host()) is None:
+            return False, f"it needs x86-64 with SSE4.1, or aarch64, and this is {os.uname().machine}"
+        cores = usable_cores()
+        return True, f"{target.cpu} with {target.name}, {cores} core{'s' * (cores > 1)}"
+
+    def refusal(self, node: ir.Node) -> str | None:
+        values = (value for value in (*node.inputs, *node.outputs) if value is not None)
+        if not self._target.has_half and any(str(fact(value).dtype) == "float16" for value in values):
+            return "this processor cannot convert float16"
+        return lowering.refusal(node)
+
+    def compile(self, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], progress: Progress) -> Stage:
+        program = lowering.lower(nodes, outputs)
+        steps, kernels, names, objects = [], [], [], {}
+        for done, launch in enumerate(program.launches):
+            progress("compiling", done, len(program.launches))
+            for kernel in self._kernels(launch):
+                name = f"{ENTRY}_{hashlib.sha256(kernel.source.encode()).hexdigest()[:32]}"
+                if name not in objects:
+                    objects[name] = self._object(kernel.source.replace(f"@{ENTRY}(", f"@{name}("))
+                steps.append(Step(self.name, launch.layers, kernel.name))
+                kernels.append(kernel)
+                names.append(name)
+        library, entries = self._load(list(objects.values()), names)
+        pool = the_pool(self._cache)
+        self._cache.trim()
+        progress("compiling", len(program.launches), len(program.launches))
+        threads = min(self.settings.threads or pool.size, pool.size)
+        resources = Resources(pool, self._memory, threads, self.settings.max_request_bytes)
+        return CpuStage(program, steps, kernels, entries, library, resources)
+
+    def _object(self, source: str) -> bytes:
+        return cached_object(source, self._target, self._cache)
+
+    def _load(self, objects: list[bytes], names: list[str]) -> tuple[Any, list[int]]:
+        library = Library(objects, self._target)
+        return library, [library.address(name) for name in names]
+
+    def _kernels(self, launch: Launch) -> Iterator[Kernel]:
+        if isinstance(launch.core, Product):
+            yield from self._product_kernels(launch, launch.core)
+        elif isinstance(launch.core, Attention):
+            tiles = Tiles(self._target, FLOAT32)
+            yield attention_kernel(launch, tiles, self._tile_table(tiles))
+        else:
+            yield loop_kernel(launch, self._target)
+
+    def _product_kernels(self, launch: Launch, product: Product) -> Iterator[Kernel]:
+        b, tiles = product.b, Tiles(self._target, product.b.dtype)
+        width = tiles.panel_width(b.shape[-1]) if isinstance(b.shape[-1], int) else tiles.widest
+        if b.buffer.constant is not None and b.is_static:
+            key, shape = (b.buffer.key, b.shape, b.strides, b.offset, width), packed_shape(product, width)
+            panels = View.of(self._weights.get(key, shape, b.dtype, functools.partial(pack_weights, product)), key)  # type: ignore[arg-type]
+        else:
+            packing = packing_launch(launch, product, width)
+            panels = packing.target
+            if 0 not in panels.shape:
+                yield loop_kernel(packing, self._target)
+        channels: Any = b.shape[product.batch_rank] * product.depth if product.a.guard else 0
+        zeros = View.of(np.zeros(channels, tiles.dtype), None)
+        yield product_kernel(launch, panels, tiles, self._tile_table(tiles), Address(zeros.buffer))
+
+    def _tile_table(self, tiles: Tiles) -> Address:
+        if tiles not in _loaded_tiles:
+            library, entries = self._load([self._object(tiles.source())], tiles.names())
+            _loaded_tiles.setdefault(tiles, (library, View.of(np.array(entries, np.int64), None)))
+        return Address(_loaded_tiles[tiles][1].buffer)

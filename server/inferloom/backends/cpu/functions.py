@@ -1,0 +1,189 @@
+"""The functions of the loop description, on scalars and vectors alike.
+
+In float32 the common ones are polynomials, fitted for the least largest error, and are good to a few units in the last
+place. The rest, and all of float64, call the C library lane by lane.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from inferloom.backends.cpu.builder import BYTE, F32, I32, Type, Value
+
+# (e^r - 1 - r) / r^2 for |r| <= ln(2) / 2.
+_EXP = (0.499999935, 0.166665207, 0.0416683873, 0.00836870986, 0.00138146155)
+# (2^r - 1) / r for |r| <= 1/2.
+_EXP2 = (0.693146978, 0.240222421, 0.0555073374, 0.0096715128, 0.00132647276)
+# (log2 Q(t) + 1) / t for 0 <= t <= 6, where Q is the upper tail of the normal distribution.
+_TAIL = (
+    *(-1.1511062, -0.459197685, -0.052530093, 0.00710785589, -0.000159021682),
+    *(-0.000188136346, 4.51431366e-05, -4.73871965e-06, 1.97668668e-07),
+)
+_TAIL_END = 6.0
+# erf(x) / x for |x| <= 1, and tanh(x) / x for |x| <= 0.6, in powers of x^2.
+_ERF = (1.12837917, -0.376126271, 0.112836002, -0.0268544447, 0.00518953549, -0.000802084246, 7.88912313e-05)
+_TANH = (1.0, -0.333332851, 0.133317295, -0.0537718475, 0.0207635884, -0.00586321965)
+# Adding this leaves a small float32's nearest integer in the low bits of the sum.
+_ROUNDER = 1.5 * 2**23
+# ln(2) in two parts, the first so short that its multiples are exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+
+
+def type_of(dtype: np.dtype) -> Type:
+    """The type of a term's values."""
+    return Type(dtype.kind, 1 if dtype.kind == "b" else 8 * dtype.itemsize)
+
+
+def stored_type(dtype: np.dtype) -> Type:
+    """The type that holds a buffer's elements, bit for bit."""
+    return Type("u", 8 * dtype.itemsize) if dtype.name in ("bool", "float16", "bfloat16") else type_of(dtype)
+
+
+def unpacked(bits: Value, dtype: np.dtype) -> Value:
+    if dtype.name == "bfloat16":
+        return (bits.to(I32) << 16).viewed(F32)
+    return bits.viewed(Type("f", 16)).to(F32) if dtype.name == "float16" else bits.to(type_of(dtype))
+
+
+def packed(x: Value, dtype: np.dtype) -> Value:
+    """`x` converted to `dtype`, as it is stored."""
+    if dtype.name == "bfloat16":
+        bits = x.to(F32).viewed(Type("u", 32))
+        nearest = bits + 0x7FFF + ((bits >> 16) & 1)
+        return (x.function.select(x.equals(x), nearest, bits | 0x400000) >> 16).to(stored_type(dtype))
+    if dtype.name == "float16":
+        return x.to(F32).to(Type("f", 16)).viewed(stored_type(dtype))
+    return x.to(type_of(dtype)).to(BYTE if dtype.kind == "b" else type_of(dtype))
+
+
+def across(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """All the lanes of `x` combined into a scalar."""
+    while (half := x.type.lanes // 2) > 1:
+        x = combine(x.shuffled(range(half)), x.shuffled(range(half, 2 * half)))
+    return combine(x.lane(0), x.lane(1)) if half else x
+
+
+def exp2_of_negative(x: Value) -> Value:
+    """2^x for x <= 0. It gives 0 rather than the subnormal numbers that slow down whatever multiplies by them."""
+    return x.function.select(x < -100.0, 0.0, _exp2(x))
+
+
+def _exp2(x: Value) -> Value:
+    """For -126 <= x <= 127."""
+    shifted = x + _ROUNDER
+    rest = x - (shifted - _ROUNDER)
+    return _polynomial(rest, (1.0, *_EXP2)) * _power_of_two(shifted.viewed(I32))
+
+
+def _power_of_two(exponent: Value) -> Value:
+    return ((exponent + 127) << 23).viewed(F32)
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    total = x.function.value(coefficients[-1], x.type)
+    for coefficient in reversed(coefficients[:-1]):
+        total = x.function.multiply_add(total, x, coefficient)
+    return total
+
+
+def _exp(x: Value) -> Value:
+    code = x.function
+    x = code.minimum(code.maximum(x, -104.0), 89.0)
+    shifted = code.multiply_add(x, 1 / math.log(2), _ROUNDER)
+    whole = shifted - _ROUNDER
+    rest = code.multiply_add(whole, -_LN2_LOW, code.multiply_add(whole, -_LN2_HIGH, x))
+    # Scaling in two halves reaches both infinity and the subnormal numbers.
+    exponent = shifted.viewed(I32) - int(np.float32(_ROUNDER).view(np.int32))
+    half = exponent >> 1
+    result = _polynomial(rest, (1.0, 1.0, *_EXP)) * _power_of_two(half) * _power_of_two(exponent - half)
+    return code.select(x <= -104.0, 0.0, result)
+
+
+def _tail(t: Value) -> Value:
+    """The chance that a normal variable exceeds t >= 0."""
+    return t.function.select(t >= _TAIL_END, 0.0, _exp2(_polynomial(t.function.minimum(t, _TAIL_END), (-1.0, *_TAIL))))
+
+
+def _gelu(x: Value) -> Value:
+    code = x.function
+    if x.type.bits == 64:
+        return x * 0.5 * _library("erfc", x * -math.sqrt(0.5))
+    size = code.minimum(_absolute(x), _TAIL_END)
+    return code.multiply_add(-size, _tail(size), code.maximum(x, 0.0))
+
+
+def _erf(x: Value) -> Value:
+    size = _absolute(x)
+    far = x.function.intrinsic("copysign", 1.0 - 2.0 * _tail(size * math.sqrt(2)), x)
+    return x.function.select(size < 1.0, x * _polynomial(x * x, _ERF), far)
+
+
+def _tanh(x: Value) -> Value:
+    size = _absolute(x)
+    far = x.function.intrinsic("copysign", 1.0 - 2.0 / (_exp(size * 2.0) + 1.0), x)
+    return x.function.select(size < 0.6, x * _polynomial(x * x, _TANH), far)
+
+
+def _library(name: str, *operands: Value) -> Value:
+    code = operands[0].function
+    operands = tuple(code.alike(*operands))
+    result = operands[0]
+    for lane in range(result.type.lanes):
+        scalar = code.call(name + "f" * (result.type.bits == 32), result.type.by(1), *(x.lane(lane) for x in operands))
+        result = result.with_lane(lane, scalar) if result.type.lanes > 1 else scalar
+    return result
+
+
+def _absolute(x: Value) -> Value:
+    return x.function.intrinsic("fabs", x) if x.type.kind == "f" else x.function.select(x < 0, -x, x)
+
+
+def _divide(a: Value, b: Value) -> Value:
+    if a.type.kind == "f":
+        return a / b
+    # The processor traps on a divisor of 0, and on the lowest number divided by -1.
+    code, quotient = (
+        a.function,
+        a / a.function.select(b <= 0 if a.type.kind == "u" else b.equals(0) | b.equals(-1), 1, b),
+    )
+    return quotient if a.type.kind == "u" else code.select(b.equals(-1), -a, quotient)
+
+
+def _extreme(beats: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+    return lambda a, b: a.function.select(beats(b, a) | ~b.equals(b), b, a)
+
+
+def _transcendental(name: str, in_float32: Callable[..., Value] | None = None) -> Callable[..., Value]:
+    return lambda x, *rest: in_float32(x) if in_float32 and x.type.bits == 32 else _library(name, x, *rest)
+
+
+def _intrinsic(name: str) -> Callable[[Value], Value]:
+    return lambda x: x.function.intrinsic(name, x)
+
+
+FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": _divide,
+    "negate": operator.neg,
+    "absolute": _absolute,
+    "minimum": _extreme(operator.lt),
+    "maximum": _extreme(operator.gt),
+    "less": operator.lt,
+    "at_most": operator.le,
+    "equal": Value.equals,
+    "both": operator.and_,
+    "either": operator.or_,
+    "where": lambda condition, a, b: condition.function.select(condition, a, b),
+    "round": _intrinsic("rint"),
+    **{name: _intrinsic(name) for name in ("ceil", "floor", "sqrt")},
+    **{name: _transcendental(name) for name in ("cos", "expm1", "log", "log1p", "pow", "sin")},
+    "exp": _transcendental("exp", _exp),
+    "erf": _transcendental("erf", _erf),
+    "tanh": _transcendental("tanh", _tanh),
+    "gelu": _gelu,
+}

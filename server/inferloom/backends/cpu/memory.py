@@ -1,0 +1,96 @@
+"""Memory for kernels: packed weights, and the arenas that hold a run's intermediates. Large blocks use huge pages."""
+
+import contextlib
+import itertools
+import mmap
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+
+import numpy as np
+
+_HUGE_PAGE = 2 * 2**20
+_LINE = 64
+_WEIGHT_BLOCK = 64 * 2**20
+# An arena up to this size is kept for the next run. A larger one goes back to the system.
+_LARGEST_KEPT = 512 * 2**20
+_MOST_KEPT = 4
+
+
+def address_of(array: np.ndarray) -> int:
+    address: int = array.__array_interface__["data"][0]
+    return address
+
+
+def reserve(size: int, huge: bool = False) -> np.ndarray:
+    """Zeroed bytes that cost nothing until they are touched."""
+    try:
+        block = mmap.mmap(-1, max(size, 1) + huge * _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError):
+        raise MemoryError(f"{size:,} bytes could not be reserved") from None
+    whole = np.frombuffer(block, np.uint8)
+    if not huge:
+        return whole[:size]
+    with contextlib.suppress(OSError):
+        block.madvise(mmap.MADV_HUGEPAGE)
+    return whole[-address_of(whole) % _HUGE_PAGE :][:size]
+
+
+class Weights:
+    """Arrays made once for all the plans of a network. They lie in the order of their use, which suits prefetching."""
+
+    def __init__(self) -> None:
+        self._arrays: weakref.WeakValueDictionary[Hashable, np.ndarray] = weakref.WeakValueDictionary()
+        self._room = np.empty(0, np.uint8)
+        self._total = 0
+
+    def get(
+        self, key: Hashable, shape: Sequence[int], dtype: np.dtype, fill: Callable[[np.ndarray], None]
+    ) -> np.ndarray:
+        """The array for `key`. If there is none, `fill` is given a new one of zeros."""
+        array = self._arrays.get(key)
+        if array is None:
+            size = int(np.prod(shape)) * dtype.itemsize
+            self._total += size
+            if size > self._room.size:
+                is_large = self._total >= _HUGE_PAGE
+                self._room = reserve(max(size, _WEIGHT_BLOCK if is_large else _HUGE_PAGE), huge=is_large)
+            array = self._room[:size].view(dtype).reshape(shape)
+            self._room = self._room[size + -size % _LINE :]
+            fill(array)
+            self._arrays[key] = array
+        return array
+
+
+class Memory:
+    """Where the buffers of a network's runs come from. Thread-safe."""
+
+    def __init__(self) -> None:
+        self._idle: list[tuple[np.ndarray, int]] = []
+        self._lock = threading.Lock()
+
+    def readable(self, array: np.ndarray) -> np.ndarray:
+        """`array`, or a copy, in C order and aligned."""
+        return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
+
+    def result(self, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+        return np.empty(shape, dtype)
+
+    @contextlib.contextmanager
+    def arena(self, sizes: Sequence[int]) -> Iterator[list[int]]:
+        """The addresses of blocks of these many bytes."""
+        # The extra lines keep blocks whose sizes are powers of two from meeting in the same sets of the cache.
+        offsets = [0, *itertools.accumulate(size + -size % _LINE + 5 * _LINE for size in sizes)]
+        with self._lock:
+            block, start = self._idle.pop() if self._idle else (None, 0)
+        if block is None or block.size < offsets[-1]:
+            # With room to spare, slowly growing requests do not each pay for new pages.
+            size = offsets[-1] * 2 if offsets[-1] * 2 <= _LARGEST_KEPT else offsets[-1]
+            block = reserve(size, huge=sum(sizes[1:]) > _HUGE_PAGE // 2)
+            start = address_of(block)
+        try:
+            yield [start + offset for offset in offsets[:-1]]
+        finally:
+            with self._lock:
+                if block.size <= _LARGEST_KEPT and len(self._idle) < _MOST_KEPT:
+                    self._idle.append((block, start))

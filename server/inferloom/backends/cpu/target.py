@@ -1,0 +1,69 @@
+"""The instruction sets that kernels are generated for, and how many cores this process may use."""
+
+import contextlib
+import functools
+import math
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    architecture: str
+    # What a host must have to run it, in LLVM's spelling.
+    needs: tuple[str, ...]
+    vector_bits: int
+    # A product's tile is this many vectors wide. Six rows of it, one row of B and an element of A fill the registers.
+    tile_vectors: int
+    has_half: bool = True
+    cpu: str = "generic"
+    features: str = ""
+
+    def lanes(self, bits: int = 32) -> int:
+        return self.vector_bits // bits
+
+    @property
+    def triple(self) -> str:
+        return f"{self.architecture}-unknown-linux-gnu"
+
+    @property
+    def runs_here(self) -> bool:
+        features = llvm.get_host_cpu_features()
+        return self.architecture == os.uname().machine and all(features.get(name) for name in self.needs)
+
+
+_AVX2 = ("avx2", "fma", "f16c")
+# Widest first.
+TARGETS = (
+    Target("AVX-512", "x86_64", (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq"), 512, 4),
+    Target("AVX2", "x86_64", _AVX2, 256, 2),
+    Target("SSE4.1", "x86_64", ("sse4.1",), 128, 2, has_half=False),
+    Target("NEON", "aarch64", (), 128, 4),
+)
+
+
+@functools.cache
+def host() -> Target | None:
+    """The widest target that this machine runs, tuned for its processor."""
+    target = next((each for each in TARGETS if each.runs_here), None)
+    return target and replace(target, cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten())
+
+
+def usable_cores(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+    """The affinity mask, cut down to the tightest CPU quota of this process's control group and its ancestors."""
+    quotas: list[float] = [len(os.sched_getaffinity(0))]
+    groups = [Path("/")]
+    with contextlib.suppress(OSError):
+        groups += [Path(line.split(":", 2)[2]) for line in membership.read_text().splitlines()]
+    for group in {each.relative_to("/") for own in groups for each in (own, *own.parents)}:
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            folder = cgroups / group if len(files) == 1 else cgroups / "cpu" / group
+            # A group with no quota says "max" or -1.
+            with contextlib.suppress(OSError, ValueError):
+                quota, period = map(int, " ".join((folder / name).read_text() for name in files).split())
+                quotas.append(quota / period if quota > 0 else math.inf)
+    return max(1, math.floor(min(quotas) + 0.25))

@@ -1,0 +1,103 @@
+"""What a lowering is: one function that describes an operator for every compiling back end."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+import onnx_ir as ir
+
+from inferloom.backends.lowering.launches import Attention, Product
+from inferloom.backends.lowering.terms import Term, load
+from inferloom.backends.lowering.views import View
+from inferloom.graph.facts import dtype_of, input_facts, shape_of
+from inferloom.ops.base import Call
+from inferloom.registry import Table
+
+
+class Kind(enum.Enum):
+    """How a lowering is called, and what it may share a launch with."""
+
+    # (call, *terms) -> Term. Any number of these follow one another in a launch.
+    POINTWISE = enum.auto()
+    # (site) -> Formula, cheap enough that a launch may hold many.
+    LIGHT = enum.auto()
+    # (site) -> Formula, or a list with one per output. A launch holds at most one.
+    HEAVY = enum.auto()
+    # (site) -> View, or a list with one per output. It launches whatever it needs itself.
+    WHOLE = enum.auto()
+
+
+class Formula(NamedTuple):
+    term: Term
+    # The layout that suits the result, slowest axis first.
+    order: Sequence[int] | None = None
+    core: Product | Attention | None = None
+
+
+class Builder(Protocol):
+    def view(self, value: ir.Value) -> View: ...
+
+    def store(self, target: View, term: Term, name: str) -> View: ...
+
+
+class Site:
+    """One node as its lowering sees it. `inputs` are facts, and only those whose `view` is asked for are read."""
+
+    def __init__(self, node: ir.Node, builder: Builder) -> None:
+        self.call = Call(node)
+        self.inputs: list[Any] = input_facts(node)
+        self.shape, self.dtype = shape_of(node.outputs[0]), dtype_of(node.outputs[0])
+        self.store = builder.store
+        self._node, self._builder = node, builder
+
+    def has(self, slot: int) -> bool:
+        return slot < len(self.inputs) and self.inputs[slot] is not None
+
+    def view(self, slot: int) -> View:
+        value = self._node.inputs[slot]
+        assert value is not None
+        return self._builder.view(value)
+
+    def spread(self, slot: int) -> Term:
+        """An input, broadcast to the result."""
+        return load(self.view(slot).broadcast(self.shape))
+
+    def copy(self, view: View, order: Sequence[int] | None = None, dtype: np.dtype | None = None) -> View:
+        return self.store(View.dense(view.dtype if dtype is None else dtype, view.shape, order), load(view), "copy")
+
+    def adjacent(self, view: View, axis: int, dtype: np.dtype) -> View:
+        """`view`, or a copy of it, with this type and with neighbours along `axis` next to each other."""
+        axis %= len(view.shape)
+        if view.is_unit(axis) and view.dtype == dtype:
+            return view
+        return self.copy(view, [*(each for each in range(len(view.shape)) if each != axis), axis], dtype)
+
+
+@dataclass(frozen=True)
+class Lowering:
+    kind: Kind
+    function: Callable[..., Any]
+    # Given the call and the facts of its inputs: why it cannot be lowered, if it cannot.
+    refusal: Callable[..., str | None] = lambda call, *inputs: None
+
+
+LOWERINGS: Table[Lowering] = Table("lowering")
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def lowers(kind: Kind, *names: str, **traits: Any) -> Callable[[_Function], _Function]:
+    def register(function: _Function) -> _Function:
+        for name in names:
+            LOWERINGS.add(name, Lowering(kind, function, **traits))
+        return function
+
+    return register
+
+
+def floats_only(call: Call, x: Any, *others: Any) -> str | None:
+    return f"it is compiled for floating-point numbers, not {x.dtype}" if x.dtype.kind in "biu" else None

@@ -1,0 +1,154 @@
+"""Lowerings of the operators that rearrange, pick or make elements. Most rearrangements cost nothing."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from inferloom.backends.lowering.base import Formula, Kind, Site, lowers
+from inferloom.backends.lowering.terms import (
+    INDEX,
+    Check,
+    Constant,
+    Load,
+    Position,
+    SizeOf,
+    Term,
+    all_of,
+    apply,
+    load,
+    where,
+)
+from inferloom.backends.lowering.views import View
+from inferloom.graph import sizes
+from inferloom.ops.base import Call
+from inferloom.ops.creation import fill_value
+from inferloom.ops.indexing import BAD_INDEX, margins
+from inferloom.ops.views import Cut, cuts, permutation, pieces
+
+
+@lowers(Kind.WHOLE, "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
+@lowers(Kind.WHOLE, "Dropout", refusal=lambda call, *inputs: "its mask is used" if any(call.wanted[1:]) else None)
+def _reshape(site: Site) -> View | None:
+    x = site.view(0)
+    return x.reshaped(site.shape) or site.copy(x).reshaped(site.shape)
+
+
+@lowers(Kind.WHOLE, "Transpose")
+def _transpose(site: Site) -> View:
+    return site.view(0).transposed(permutation(site.call, *site.inputs))
+
+
+@lowers(Kind.WHOLE, "Slice")
+def _slice(site: Site) -> View:
+    return site.view(0).cut(cuts(site.call, *site.inputs))
+
+
+@lowers(Kind.WHOLE, "Split")
+def _split(site: Site) -> list[View]:
+    return [site.view(0).cut(piece) for piece in pieces(site.call, *site.inputs)]
+
+
+@lowers(Kind.WHOLE, "Expand")
+def _expand(site: Site) -> View:
+    return site.view(0).broadcast(site.shape)
+
+
+@lowers(Kind.WHOLE, "Concat")
+def _concat(site: Site) -> View:
+    parts = [site.view(slot) for slot in range(len(site.inputs))]
+    axis = site.call.axis(site.call["axis"], len(site.shape))
+    largest = max(parts, key=lambda part: sizes.typical(part.shape[axis]))
+    whole = View.dense(site.dtype, site.shape, largest.order if largest.shape[axis] != 1 else None)
+    window = [Cut(0, size) for size in site.shape]
+    window[axis] = Cut(0, 0)
+    for part in parts:
+        window[axis] = Cut(window[axis].start + window[axis].length, part.shape[axis])
+        site.store(whole.cut(window), load(part), "Concat")
+    return whole
+
+
+def _picked(call: Call, x: View, axes: Sequence[int | None], indices: dict[int, Term]) -> Term:
+    """An element of `x`, whose axes follow `axes` or the checked `indices`."""
+    checks, shifts = [], []
+    for axis, given in indices.items():
+        index, size = given.to(INDEX), SizeOf(x.shape[axis])
+        checks.append(Check((-size <= index) & (index < size), call.label, BAD_INDEX, index, size))
+        shifts.append(where(index < 0, index + size, index) * SizeOf(x.strides[axis]))
+    return load(x, axes, functools.reduce(operator.add, shifts), all_of(checks))
+
+
+@lowers(Kind.LIGHT, "Gather")
+def _gather(site: Site) -> Formula:
+    x, indices = site.view(0), site.view(1)
+    axis = site.call.axis(site.call["axis"], len(x.shape))
+    after = axis + len(indices.shape)
+    index = load(indices, range(axis, after))
+    return Formula(_picked(site.call, x, [*range(axis), None, *range(after, len(site.shape))], {axis: index}))
+
+
+@lowers(Kind.LIGHT, "GatherElements")
+def _gather_elements(site: Site) -> Formula:
+    axis = site.call.axis(site.call["axis"], len(site.shape))
+    axes = [None if each == axis else each for each in range(len(site.shape))]
+    return Formula(_picked(site.call, site.view(0), axes, {axis: load(site.view(1))}))
+
+
+@lowers(Kind.LIGHT, "GatherND")
+def _gather_nd(site: Site) -> Formula:
+    x, indices, batch = site.view(0), site.view(1), site.call.get("batch_dims", 0)
+    *outer, depth = site.inputs[1].shape
+    whole = [Cut(0, size) for size in outer]
+    picks: dict[int, Term] = {batch + each: load(indices.cut([*whole, Cut(each, 1)])) for each in range(depth)}
+    return Formula(_picked(site.call, x, [*range(batch), *[None] * depth, *range(len(outer), len(site.shape))], picks))
+
+
+def _pad_refusal(call: Call, *inputs: Any) -> str | None:
+    if call["mode"] == "constant" or all(
+        sizes.bounds(each)[0] >= 0 for pair in margins(call, *inputs) for each in pair
+    ):
+        return None
+    return f"its pads may be negative, in the mode {call['mode']}"
+
+
+@lowers(Kind.LIGHT, "Pad", refusal=_pad_refusal)
+def _pad(site: Site) -> Formula:
+    x, call = site.view(0), site.call
+    amounts = {axis: pair[0] for axis, pair in enumerate(margins(call, *site.inputs)) if pair != (0, 0)}
+    if call["mode"] == "constant":
+        fill = load(site.view(2), [None] * len(site.inputs[2].shape)) if site.has(2) else call.get("value", 0)
+        return Formula(padded(x, amounts, fill), x.order)
+    shift: Term = Constant(0, INDEX)
+    checks = []
+    for axis, before in amounts.items():
+        size, place = SizeOf(x.shape[axis]), Position(axis) - SizeOf(before)
+        checks.append(Check(size > 0, call.label, "an empty axis cannot be extended"))
+        if call["mode"] == "edge":
+            place = apply("minimum", apply("maximum", place, 0), size - 1)
+        else:
+            period = apply("maximum", 2 * size - 2 if call["mode"] == "reflect" else size, 1)
+            place = place - place / period * period
+            place = where(place < 0, place + period, place)
+            place = where(place < size, place, period - place)
+        shift += place * SizeOf(x.strides[axis])
+    axes = [None if axis in amounts else axis for axis in range(len(x.shape))]
+    return Formula(load(x, axes, shift, all_of(checks)), x.order)
+
+
+def padded(x: View, before: dict[int, Any], fill: Any) -> Term:
+    """`x` moved along some axes by the amounts in `before`, with `fill` all round it."""
+    places = {axis: Position(axis) - SizeOf(amount) for axis, amount in before.items()}
+    inside = all_of((place >= 0) & (place < SizeOf(x.shape[axis])) for axis, place in places.items())
+    offset = x.offset - sum(amount * x.strides[axis] for axis, amount in before.items())
+    return where(inside, Load(x.buffer, offset, dict(enumerate(x.strides)), guard=inside), fill)
+
+
+@lowers(Kind.LIGHT, "ConstantOfShape")
+def _constant_of_shape(site: Site) -> Formula:
+    return Formula(Constant(fill_value(site.call), site.dtype))
+
+
+@lowers(Kind.LIGHT, "Range")
+def _range(site: Site) -> Formula:
+    (first,), (step,) = site.call.sizes(site.inputs[0]), site.call.sizes(site.inputs[2])
+    return Formula((SizeOf(first) + Position(0) * SizeOf(step)).to(site.dtype))

@@ -1,0 +1,75 @@
+"""Lowerings of matrix products and attention."""
+
+from typing import Any
+
+from inferloom.backends.lowering.base import Formula, Kind, Site, floats_only, lowers
+from inferloom.backends.lowering.launches import Attention, Product
+from inferloom.backends.lowering.terms import FLOAT32, Given, Term, load, working_type
+from inferloom.backends.lowering.views import View
+from inferloom.ops.base import INTERNAL, Call
+
+
+def _inserted(view: View, axis: int) -> View:
+    """`view` with a new axis of one element."""
+    shape, strides = ((*each[:axis], 1, *each[axis:]) for each in (view.shape, view.strides))
+    return View(view.buffer, shape, strides, view.offset)
+
+
+def _product(site: Site, a: View, b: View) -> Product:
+    result = Given(working_type(site.dtype), axes=range(len(site.shape)))
+    # A vector on the right leaves the result with no axis for its one column.
+    column = len(site.shape) - (len(b.shape) > 1)
+    b = b if len(b.shape) > 1 else _inserted(b, 1)
+    depth = b.shape[-2] if isinstance(b.shape[-2], int) else a.shape[-1]
+    batch_rank = 0 if all(size == 1 for size in b.shape[:-2]) else column - (len(a.shape) > 1)
+    batch = ((1,) * batch_rank + b.shape[:-2])[-batch_rank:] if batch_rank else ()
+    matrices = View(
+        b.buffer, (*batch, depth, b.shape[-1]), ((0,) * batch_rank + b.strides)[-batch_rank - 2 :], b.offset
+    )
+    rows = site.adjacent(a, -1, result.dtype).broadcast((*site.shape[:column], a.shape[-1]))
+    return Product(
+        result, load(rows, [*range(column), None]), {}, depth, _inserted(matrices, batch_rank), batch_rank, column
+    )
+
+
+@lowers(Kind.HEAVY, "MatMul", refusal=floats_only)
+def _matmul(site: Site) -> Formula:
+    product = _product(site, site.view(0), site.view(1))
+    return Formula(product.result, range(len(site.shape)), product)
+
+
+@lowers(Kind.HEAVY, "Gemm", refusal=floats_only)
+def _gemm(site: Site) -> Formula:
+    call = site.call
+    a, b = (
+        site.view(slot).transposed((1, 0) if call[flag] else (0, 1)) for slot, flag in enumerate(("transA", "transB"))
+    )
+    product = _product(site, a, b)
+    y: Term = product.result if call["alpha"] == 1 else product.result * call["alpha"]
+    if site.has(2) and call["beta"] != 0:
+        y += site.spread(2) if call["beta"] == 1 else site.spread(2) * call["beta"]
+    return Formula(y, (0, 1), product)
+
+
+def _attention_refusal(call: Call, q: Any, *others: Any) -> str | None:
+    return None if working_type(q.dtype) == FLOAT32 else f"attention is not compiled for {q.dtype}"
+
+
+@lowers(Kind.HEAVY, f"{INTERNAL}.Attention", refusal=_attention_refusal)
+def _attention(site: Site) -> Formula:
+    *batch, queries, _ = site.shape
+    query, key = len(batch), len(site.shape)
+    *outer, depth, keys = site.inputs[1].shape
+    transposed = site.view(1).transposed([*range(len(outer)), len(outer) + 1, len(outer)])
+    q, k, v = (
+        site.adjacent(view, -1, FLOAT32).broadcast((*batch, *view.shape[-2:]))
+        for view in (site.view(0), transposed, site.view(2))
+    )
+    mask = load(site.view(3).broadcast((*batch, queries, keys)), [*range(query + 1), key]) if site.has(3) else None
+    result = Given(FLOAT32, axes=range(key))
+    rows = [load(view, [*range(query), axis, None]) for view, axis in ((q, query), (k, key), (v, key))]
+    core = Attention(
+        result, rows[0], rows[1], rows[2], mask, key, keys, depth, site.call["scale"], bool(site.call["zero_nan"])
+    )
+    # Laid out like the queries, the heads usually join again with no copy.
+    return Formula(result, [*(axis for axis in q.order if axis != key - 1), key - 1], core)

@@ -1,0 +1,183 @@
+"""Groups nodes into launches, and lowers each group.
+
+A group is one result and the nodes that only serve it: pointwise ones of the result's shape, and at their start any
+light ones and at most one heavy one. Everything else that a group reads is already in memory.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import onnx_ir as ir
+
+from inferloom.backends.lowering.base import LOWERINGS, Formula, Kind, Site
+from inferloom.backends.lowering.launches import Attention, Launch, Product
+from inferloom.backends.lowering.terms import Constant, SizeOf, Term, load
+from inferloom.backends.lowering.views import Buffer, View
+from inferloom.graph import sizes
+from inferloom.graph.facts import dtype_of, fact, input_facts, shape_of
+from inferloom.graph.layers import is_fixed, layers_of, name_of
+from inferloom.graph.sizes import Shape
+from inferloom.ops.base import Call, operator_for, qualified_name
+from inferloom.ops.pointwise import PLAIN_TYPES
+from inferloom.passes.base import UNDECIDED
+
+# These bound the size of a kernel, and the depth to which rendering one recurses.
+_LARGEST_GROUP = 24
+_MOST_OPERANDS = 32
+
+
+@dataclass
+class Program:
+    """Inputs and outputs are dense and in C order, and no two of them share a buffer."""
+
+    launches: list[Launch] = field(default_factory=list)
+    inputs: dict[str, Buffer] = field(default_factory=dict)
+    outputs: dict[str, tuple[Buffer, Shape]] = field(default_factory=dict)
+
+
+def refusal(node: ir.Node) -> str | None:
+    call = Call(node)
+    lowering = LOWERINGS.get(call.name)
+    if lowering is None:
+        return f"it has no kernel for {call.name}"
+    if operator_for(call) is None:
+        return f"its kernel for {call.name} does not cover these attributes or this operator set"
+    if UNDECIDED in node.meta:
+        return str(node.meta[UNDECIDED])
+    for value in (*node.inputs, *node.outputs):
+        if value is not None and value.name and str(fact(value).dtype) not in PLAIN_TYPES:
+            return f"it has no kernels for the type {fact(value).dtype}"
+    if lowering.kind is Kind.POINTWISE and len(node.inputs) > _MOST_OPERANDS:
+        return f"it has more than {_MOST_OPERANDS} inputs"
+    return lowering.refusal(call, *input_facts(node))
+
+
+def lower(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> Program:
+    builder = _Builder(set(outputs))
+    groups = _groups(nodes, set(outputs))
+    for node in nodes:
+        if node in groups:
+            builder.add(groups[node])
+    return builder.finish(outputs)
+
+
+def _kind(node: ir.Node) -> Kind:
+    return LOWERINGS[qualified_name(node)].kind
+
+
+def _wanted(node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.outputs if value.index() == 0 or value.uses() or value.is_graph_output()]
+
+
+def _groups(nodes: Sequence[ir.Node], outputs: set[ir.Value]) -> dict[ir.Node, list[ir.Node]]:
+    """Each group in the graph's order, under its last node."""
+    groups: dict[ir.Node, list[ir.Node]] = {}
+    last_of: dict[ir.Node, ir.Node] = {}
+    for node in reversed(nodes):
+        value, kind = node.outputs[0], _kind(node)
+        readers = value.consumers()
+        last = last_of.get(readers[0]) if readers else None
+        if (
+            last is None
+            or kind is Kind.WHOLE
+            or value in outputs
+            or len(_wanted(node)) > 1
+            or is_fixed(node)
+            or any(last_of.get(reader) is not last or _kind(reader) is not Kind.POINTWISE for reader in readers)
+            or shape_of(value) != shape_of(last.outputs[0])
+            or len(groups[last]) >= _LARGEST_GROUP
+            or (kind is Kind.HEAVY and any(_kind(member) is Kind.HEAVY for member in groups[last]))
+        ):
+            last = node
+        last_of[node] = last
+        groups.setdefault(last, []).insert(0, node)
+    return groups
+
+
+class _Builder:
+    def __init__(self, outputs: set[ir.Value]) -> None:
+        self._program = Program()
+        self._outputs = outputs
+        self._views: dict[ir.Value, View] = {}
+        # The layers being lowered, and before them those that needed no launch and are credited to the next.
+        self._layers: list[str] = []
+        self._uncredited: list[str] = []
+
+    def view(self, value: ir.Value) -> View:
+        if value not in self._views:
+            if (array := fact(value).constant) is not None:
+                self._views[value] = View.of(array, name_of(value))
+            else:
+                self._views[value] = View.dense(dtype_of(value), shape_of(value))
+                self._program.inputs[name_of(value)] = self._views[value].buffer
+        return self._views[value]
+
+    def store(self, target: View, term: Term, name: str, core: Product | Attention | None = None) -> View:
+        if 0 not in target.shape:
+            layers = tuple(dict.fromkeys(self._uncredited + self._layers))
+            self._program.launches.append(Launch(layers, name, target, term, core))
+            self._uncredited = []
+        return target
+
+    def add(self, group: list[ir.Node]) -> None:
+        last, before = group[-1], len(self._program.launches)
+        self._layers = [name for node in group for name in layers_of(node)]
+        results: Any
+        if _kind(last) is Kind.POINTWISE:
+            results = [self._fused(group)]
+        else:
+            results = LOWERINGS[qualified_name(last)].function(Site(last, self))
+        for value in _wanted(last):
+            result = results[value.index() or 0] if isinstance(results, list) else results
+            if isinstance(result, Formula):
+                target = View.dense(dtype_of(value), shape_of(value), None if value in self._outputs else result.order)
+                result = self.store(target, result.term, "+".join(node.op_type for node in group), result.core)
+            self._views[value] = result
+        if len(self._program.launches) == before:
+            self._uncredited += self._layers
+
+    def finish(self, outputs: Sequence[ir.Value]) -> Program:
+        program, self._layers = self._program, []
+        taken = set(program.inputs.values())
+        for value in outputs:
+            view = self._views[value]
+            if view.buffer in taken or view.buffer.constant is not None or not view.is_whole:
+                self._layers = list(layers_of(value.producer()))  # type: ignore[arg-type]
+                view = self.store(View.dense(view.dtype, view.shape), load(view), "copy")
+            taken.add(view.buffer)
+            program.outputs[name_of(value)] = (view.buffer, shape_of(value))
+        if program.launches:
+            last = program.launches[-1]
+            program.launches[-1] = replace(last, layers=tuple(dict.fromkeys([*last.layers, *self._uncredited])))
+        return program
+
+    def _fused(self, group: list[ir.Node]) -> Formula:
+        shape = shape_of(group[-1].outputs[0])
+        terms: dict[ir.Value, Term] = {}
+        orders, core = [], None
+        for node in group:
+            lowering = LOWERINGS[qualified_name(node)]
+            if lowering.kind is Kind.POINTWISE:
+                for value in node.inputs:
+                    if value is not None and value not in terms:
+                        terms[value] = self._spread(value, shape)
+                        if len(terms[value].axes) == sum(size != 1 for size in shape) and value in self._views:
+                            orders.append(self._views[value].broadcast(shape).order)
+                terms[node.outputs[0]] = lowering.function(Call(node), *(each and terms[each] for each in node.inputs))
+                continue
+            result = lowering.function(Site(node, self))
+            formula = result[0] if isinstance(result, list) else result
+            terms[node.outputs[0]], core = formula.term, core or formula.core
+            if formula.order is not None:
+                orders.insert(0 if lowering.kind is Kind.HEAVY else len(orders), formula.order)
+        return Formula(terms[group[-1].outputs[0]], orders[0] if orders else None, core)
+
+    def _spread(self, value: ir.Value, shape: Shape) -> Term:
+        known = fact(value)
+        if sizes.product(shape_of(value)) == 1:
+            if known.constant is not None:
+                return Constant(known.constant.reshape(()), dtype_of(value))
+            if known.sizes is not None and not known.is_read:
+                return SizeOf(known.sizes.flat[0]).to(dtype_of(value))
+        return load(self.view(value).broadcast(shape))
