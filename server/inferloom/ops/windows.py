@@ -99,9 +99,7 @@ def _convolution(call: Call, x: np.ndarray, weights: Tensor, bias: Any = None) -
     groups, depth, places = call["group"], weights.shape[1], int(np.prod(shape[2:]))
     y = np.zeros((shape[0], groups, shape[1] // groups, places), widened(x).dtype)
     for place, tap in _taps(widened(x), slides(call, x, weights.shape[2:]), 0):
-        matrices = np.ascontiguousarray(widened(weights[..., *place])).reshape(
-            groups, shape[1] // groups, depth
-        )
+        matrices = np.ascontiguousarray(widened(weights[..., *place])).reshape(groups, shape[1] // groups, depth)
         y += matrices @ tap.reshape(shape[0], groups, depth, places)
     y = y.reshape(shape)
     return (y if bias is None else y + widened(bias).reshape(-1, *[1] * (x.ndim - 2))).astype(x.dtype, copy=False)

@@ -66,10 +66,11 @@ class Options:
     def request_bytes(self) -> int:
         return self.max_request_bytes or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 
+    @property
+    def settings(self) -> Settings:
+        return Settings(self.precision, self.threads, self.cache_folder, self.request_bytes, self.max_loop_iterations)
+
     def create_backends(self) -> list[Backend]:
         """New instances, the most preferred first."""
         present = (report.name for report in survey_backends() if report.available and report.name in _PREFERENCE)
-        settings = Settings(
-            self.precision, self.threads, self.cache_folder, self.request_bytes, self.max_loop_iterations
-        )
-        return [BACKENDS[name](settings) for name in dict.fromkeys(self.backends or present)]
+        return [BACKENDS[name](self.settings) for name in dict.fromkeys(self.backends or present)]
