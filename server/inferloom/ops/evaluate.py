@@ -1,5 +1,8 @@
 """Runs one node on NumPy arrays. Constant folding and the reference back end both come through here."""
 
+import contextlib
+import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -7,12 +10,13 @@ import numpy as np
 import onnx_ir as ir
 
 from inferloom.errors import InvalidArgumentError, ResourceExhaustedError
-from inferloom.graph.facts import input_facts
+from inferloom.graph.facts import Fact, fact, input_facts
+from inferloom.graph.layers import subgraphs
 from inferloom.ops import standard
-from inferloom.ops.base import Call, operator_for
+from inferloom.ops.base import Call, DependsOnDataError, Operator, operator_for
 
 
-def numpy_function(node: ir.Node) -> Callable[..., list[Any]]:
+def numpy_function(node: ir.Node, max_bytes: int = sys.maxsize) -> Callable[..., list[Any]]:
     """A function from the node's inputs to its outputs, whose errors name the layer.
 
     Raises NotImplementedError, with the reason, if there is none.
@@ -25,6 +29,8 @@ def numpy_function(node: ir.Node) -> Callable[..., list[Any]]:
 
     def run(*arrays: Any) -> list[Any]:
         try:
+            if (needed := _result_bytes(node, call, operator, arrays)) > max_bytes:
+                raise MemoryError(f"it needs {needed:,} bytes, and one request may use {max_bytes:,}")
             with np.errstate(all="ignore"):
                 if borrowed:
                     return borrowed(*arrays)
@@ -37,3 +43,19 @@ def numpy_function(node: ir.Node) -> Callable[..., list[Any]]:
             raise InvalidArgumentError(f"{call.label}: {error or type(error).__name__}") from error
 
     return run
+
+
+def _result_bytes(node: ir.Node, call: Call, operator: Operator | None, arrays: tuple[Any, ...]) -> int:
+    """As far as it can be told beforehand. A size that depends on data counts as 1."""
+    if not all(array is None or isinstance(array, np.ndarray) for array in arrays) or any(True for _ in subgraphs(node)):
+        return 0
+    shapes: Any = None
+    if operator:
+        with contextlib.suppress(DependsOnDataError):
+            shapes = operator.shapes(call, *arrays)
+    if shapes is None:
+        known = [None if array is None else Fact.of(array) for array in arrays]
+        shapes = [result.shape or () for result in standard.result_facts(node, known)]
+    widths = [8 if (dtype := fact(value).dtype) is None else dtype.itemsize for value in node.outputs]
+    pairs = zip(shapes if isinstance(shapes, list) else [shapes], widths, strict=False)
+    return sum(math.prod(size for size in shape if isinstance(size, int)) * width for shape, width in pairs)

@@ -23,6 +23,8 @@ class Context:
     guards: list[Guard] = field(default_factory=list)
     # Without this, only what is certain is used: nothing is assumed, and a layer's shape error waits until it runs.
     optimise: bool = True
+    # What folding one constant may take.
+    max_bytes: int = 2**30
 
 
 Pass = Callable[[ir.Graph, Context], None]

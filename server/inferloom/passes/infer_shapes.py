@@ -82,7 +82,7 @@ def _results(node: ir.Node, call: Call, context: Context) -> list[Fact]:
 
     if all(each.constant is not None for each in given) and _may_fold(node, call, given, results):
         with contextlib.suppress(NotImplementedError, Error):  # What fails here fails with its message when it runs.
-            arrays = numpy_function(node)(*(each and each.constant for each in inputs))
+            arrays = numpy_function(node, context.max_bytes)(*(each and each.constant for each in inputs))
             if all(isinstance(array, np.ndarray | np.generic) for array in arrays):
                 return [Fact.of(np.asarray(array)) for array in arrays]
     return results

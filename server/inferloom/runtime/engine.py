@@ -11,6 +11,7 @@ import numpy as np
 from inferloom.backends.base import Cancellation, Frame, Progress, Step
 from inferloom.backends.reference import ReferenceBackend
 from inferloom.errors import Error, ResourceExhaustedError, UnsupportedError
+from inferloom.graph.limits import check_size
 from inferloom.graph.reader import Source, read
 from inferloom.passes.specialise import Slot, specialise
 from inferloom.runtime.checkpoint import UncoveredError
@@ -61,6 +62,7 @@ class Engine:
         self._building = threading.Lock()
         with self.naming_errors():
             self._user = read(source, options.cache_folder, lambda done, total: report("reading", done, total))
+            check_size(self._user.model, options.max_layers, options.max_nesting)
             self.signature = Signature(self._user.model)
             self._backends = options.create_backends()
             compiles = any(backend.compiles for backend in self._backends)
@@ -76,6 +78,12 @@ class Engine:
     @property
     def steps(self) -> list[Step]:
         return list(self._plan.steps)
+
+    @property
+    def memory_bytes(self) -> int:
+        """The weights that its plans read."""
+        plans = [self._plan, *list(self._variants.values())]
+        return sum({id(array): array.nbytes for plan in plans for array in plan.weights}.values())
 
     def describe(
         self, shapes: Mapping[str, Sequence[int]] | None = None, formats: Mapping[str, str] | None = None

@@ -32,7 +32,7 @@ class Plan:
     """Immutable once built, and safe to run from many threads. It takes `graph` over."""
 
     def __init__(self, graph: ir.Graph, backends: Sequence[Backend], optimise: bool, progress: Progress) -> None:
-        context = Context(optimise=optimise)
+        context = Context(optimise=optimise, max_bytes=backends[0].settings.max_request_bytes)
         apply_passes(graph, ESSENTIAL + OPTIMISING if optimise else ESSENTIAL, context)
         self.inputs = [name_of(value) for value in graph.inputs]
         self.outputs = [name_of(value) for value in graph.outputs]
@@ -78,6 +78,11 @@ class Plan:
         self._given_outputs = [(name, given[name]) for name in self.outputs if name in given]
         # Outputs that share their memory with nothing else.
         self.fresh_outputs = {name for stage in stages if stage.is_exact for name in stage.outputs}
+
+    @property
+    def weights(self) -> list[np.ndarray]:
+        given = [known.constant for leg in self._legs for _, known in leg.given if known.constant is not None]
+        return [*given, *(array for leg in self._legs for array in leg.stage.weights)]
 
     def run(self, frames: Sequence[Frame]) -> None:
         """Take the frames through the stages together. Each ends with its outputs or with an error."""
@@ -144,6 +149,10 @@ class _Branch(Stage):
                 continue
             self._sides[taken] = (plan, slots)
             self.steps += [dataclasses.replace(step, layers=(*layers_of(node), *step.layers)) for step in plan.steps]
+
+    @property
+    def weights(self) -> list[np.ndarray]:
+        return [array for side in self._sides.values() if not isinstance(side, str) for array in side[0].weights]
 
     def run(self, frames: Sequence[Frame]) -> None:
         groups: dict[bool, list[Frame]] = {True: [], False: []}

@@ -17,7 +17,7 @@ class Library:
     """Loaded functions. They are unmapped when the last reference to this goes."""
 
     def __init__(self, objects: Sequence[bytes], target: Target) -> None:
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", llvm.create_context()), _machine(target))
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
         for code in objects:
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()

@@ -29,12 +29,12 @@ class ReferenceBackend(Backend):
 
     def compile(self, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], progress: Progress) -> Stage:
         (node,) = nodes
-        return _Layer(node, outputs)
+        return _Layer(node, outputs, self.settings.max_request_bytes)
 
 
 class _Layer(Stage):
-    def __init__(self, node: ir.Node, outputs: Sequence[ir.Value]) -> None:
-        self._function = numpy_function(node)
+    def __init__(self, node: ir.Node, outputs: Sequence[ir.Value], max_bytes: int) -> None:
+        self._function = numpy_function(node, max_bytes)
         self._arguments = [None if value is None else name_of(value) for value in node.inputs]
         self._results = [(value.index(), name_of(value)) for value in outputs]
         self.inputs = [name for name in self._arguments if name is not None]
