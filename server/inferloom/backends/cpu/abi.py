@@ -12,20 +12,19 @@ what else is in the batch, so results have the same bits at any thread count and
 
 import enum
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 from inferloom.backends.cpu.builder import I64, POINTER, Function, Integer, Module, Value
 from inferloom.backends.cpu.target import Target
 from inferloom.backends.lowering.binding import Address, Argument, Count
+from inferloom.backends.lowering.stage import Arguments
 from inferloom.backends.lowering.terms import Check
 from inferloom.graph.sizes import Size
 
 ENTRY = "kernel"
 SCRATCH_BYTES = 4 * 2**20
-# A status that is positive is the number of the check that failed.
-CANCELLED = -1
 
 
 class Job(enum.IntEnum):
@@ -34,13 +33,6 @@ class Job(enum.IntEnum):
     STARTS = 2
     # Where this step's row is in each table.
     ROW = 3
-
-
-class Header(enum.IntEnum):
-    STATUS = 0
-    FIRST_DETAIL = 1
-    SECOND_DETAIL = 2
-    CANCELLATION = 3
 
 
 class Row(enum.IntEnum):
@@ -56,16 +48,6 @@ class Kernel:
     name: str
     source: str
     row: list[Argument | Check]
-
-
-@dataclass
-class Arguments:
-    """Gives each argument its place in the row as a generator first asks for it."""
-
-    places: dict[Size | Address | Check, int] = field(default_factory=dict)
-
-    def place(self, argument: Size | Address | Check) -> int:
-        return len(Row) + self.places.setdefault(argument, len(self.places))
 
 
 class Request:
@@ -88,7 +70,7 @@ class Generator:
     """A kernel being written."""
 
     def __init__(self, target: Target) -> None:
-        self.target, self.module, self._arguments = target, Module(), Arguments()
+        self.target, self.module, self._arguments = target, Module(), Arguments(len(Row))
         self.code: Function = self.module.function(ENTRY, POINTER, I64, I64, POINTER)
         job, self.task, self.tasks, scratch = self.code.parameters
         self._count, self._row = job.at(Job.COUNT).load(), job.at(Job.ROW).load()

@@ -8,11 +8,12 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from inferloom.backends.cpu.abi import Header, Request
+from inferloom.backends.cpu.abi import Request
 from inferloom.backends.cpu.builder import I32, I64, Function, Integer, Value
 from inferloom.backends.cpu.functions import FUNCTIONS, across, packed, stored_type, type_of, unpacked
 from inferloom.backends.lowering import terms
 from inferloom.backends.lowering.binding import Address
+from inferloom.backends.lowering.stage import Header
 from inferloom.backends.lowering.terms import Load, Reduce, Term
 from inferloom.graph import sizes
 from inferloom.graph.sizes import Size

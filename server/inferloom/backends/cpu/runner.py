@@ -10,9 +10,10 @@ Runs take turns at the pool in the order of their arrival. A long one goes to th
 import enum
 from collections.abc import Callable
 
-from inferloom.backends.cpu.abi import CANCELLED, Header, Job, Row
+from inferloom.backends.cpu.abi import Job, Row
 from inferloom.backends.cpu.builder import I32, I64, POINTER, Function, Module, Value
 from inferloom.backends.cpu.target import Target
+from inferloom.backends.lowering.stage import CANCELLED, Header
 
 # Words that different threads write lie in different pairs of cache lines.
 APART = 16
