@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 INFERLOOM = (sys.executable, "-m", "inferloom")
 
-_READY = re.compile(r"Serving on \S+:(\d+), with metrics at http://\S+:(\d+)/metrics")
+_READY = re.compile(r"Serving on (?:(unix:\S+)|\S+:(\d+)), with metrics at http://\S+:(\d+)/metrics")
 _PATIENCE_SECONDS = 280
 
 
@@ -68,8 +68,10 @@ def serve(
             stderr=subprocess.STDOUT,
         )
         try:
-            port, metrics_port = _wait_until_ready(process, Path(log.name))
-            yield Server(f"127.0.0.1:{port}", f"http://127.0.0.1:{metrics_port}/metrics", process, Path(log.name))
+            socket, port, metrics_port = _wait_until_ready(process, Path(log.name))
+            yield Server(
+                socket or f"127.0.0.1:{port}", f"http://127.0.0.1:{metrics_port}/metrics", process, Path(log.name)
+            )
         finally:
             process.terminate()
             try:
@@ -78,10 +80,10 @@ def serve(
                 process.kill()
 
 
-def _wait_until_ready(process: subprocess.Popen[bytes], log_file: Path) -> tuple[str, str]:
+def _wait_until_ready(process: subprocess.Popen[bytes], log_file: Path) -> tuple[str, ...]:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while process.poll() is None and time.monotonic() < deadline:
         if ready := _READY.search(log_file.read_text()):
-            return ready[1], ready[2]
+            return ready.groups()
         time.sleep(0.02)
     raise RuntimeError(f"the server did not become ready (exit code {process.poll()}):\n{log_file.read_text()}")

@@ -10,9 +10,10 @@ from inferloom_client._results import InferResult, ModelInfo
 from inferloom_client.descriptors import Description, IOMode, MemoryPlacement, TensorDescriptor
 
 if TYPE_CHECKING:
-    from inferloom_client._clients import AsyncClient, Client, InferloomError
+    from inferloom_client._clients import TLS, AsyncClient, Client, InferloomError
 
 __all__ = [
+    "TLS",
     "AsyncClient",
     "Client",
     "Description",

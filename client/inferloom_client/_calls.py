@@ -1,47 +1,50 @@
-"""What each of the client's calls does, with no I/O, so that the sync and async clients share every line.
-
-A call is a generator. It yields each `Rpc` that it needs, and is sent the last reply, or thrown an InferloomError.
-"""
+"""What each of the client's calls does, with no waiting, so that the sync and async clients share every line."""
 
 import os
+import random
 import time
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeAlias, TypeVar
 
 import grpc
-from google.protobuf.message import DecodeError
 
-from inferloom_client import codec
-from inferloom_client._errors import InferloomError, invalid_argument
+from inferloom_client import _inference
+from inferloom_client._errors import DisconnectedError, InferloomError
+from inferloom_client._regions import RegionPool
 from inferloom_client._results import InferResult, ModelInfo
+from inferloom_client._steps import Call, Pause, Rpc
 from inferloom_client._upload import Upload
-from inferloom_client.arrays import to_array
-from inferloom_client.descriptors import Description, TensorDescriptor, signature
-from inferloom_client.formats import memory_shape, user_shape_of
+from inferloom_client.descriptors import Description, TensorDescriptor
 from inferloom_client.messages import read_description
 from inferloom_client.v1 import inference_pb2 as messages
 
-
-class Rpc(NamedTuple):
-    """One exchange with the server. `watch` is given each reply of a method that streams them."""
-
-    method: str
-    request: bytes | Iterable[bytes]
-    timeout: float | None
-    watch: Callable[[bytes], None] | None = None
-
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 0.5
 
 _Result = TypeVar("_Result")
-Call: TypeAlias = Generator[Rpc, bytes, _Result]
 _Models: TypeAlias = list[ModelInfo]
+_Inputs: TypeAlias = dict[str, TensorDescriptor]
+
+
+class _Deadline(NamedTuple):
+    at: float | None
+
+    @classmethod
+    def after(cls, seconds: float | None) -> "_Deadline":
+        return cls(None if seconds is None else time.monotonic() + seconds)
+
+    def left(self) -> float | None:
+        return None if self.at is None else self.at - time.monotonic()
 
 
 class Calls:
     """Remembers each model's inputs, so that `infer` can convert values without asking every time."""
 
-    def __init__(self) -> None:
-        self._inputs: dict[tuple[str, int | None], dict[str, TensorDescriptor]] = {}
+    def __init__(self, reconnect_timeout: float) -> None:
+        self.regions = RegionPool()
+        self._reconnect_timeout = reconnect_timeout
+        self._has_connected = False
+        self._inputs: dict[tuple[str, int | None], _Inputs] = {}
 
     def load(
         self,
@@ -73,19 +76,27 @@ class Calls:
                 last = yield Rpc("Upload", upload, timeout, watch)
             except InferloomError as error:
                 raise upload.failure or error from None
+        self._has_connected = True
         self._inputs.clear()
         return read_description(reply_type.FromString(last).loaded)
 
-    def unload(self, model: str, *, version: int | None = None, timeout: float | None = 30) -> Call[None]:
-        """Stop serving one version of a model, or by default all of them."""
-        yield Rpc("Unload", messages.UnloadRequest(model=model, version=version).SerializeToString(), timeout)
+    def unload(
+        self, model: str, *, version: int | None = None, delete_uploads: bool = False, timeout: float | None = 30
+    ) -> Call[None]:
+        """Stop serving one version of a model, or by default all of them.
+
+        With `delete_uploads`, a server that keeps uploads across restarts also deletes their files.
+        """
+        request = messages.UnloadRequest(model=model, version=version, delete_uploads=delete_uploads)
+        yield Rpc("Unload", request.SerializeToString(), timeout)
         self._inputs.clear()
 
     def list(self, *, timeout: float | None = 30) -> Call[_Models]:
         """Every version of every model being served, sorted by name and version."""
-        reply = messages.ListResponse.FromString((yield Rpc("List", b"", timeout)))
+        reply = messages.ListResponse.FromString((yield from self._ask("List", b"", timeout)))
         return [
-            ModelInfo(info.name, info.version, dict(sorted(info.steps_by_backend.items()))) for info in reply.models
+            ModelInfo(info.name, info.version, dict(sorted(info.steps_by_backend.items())), info.loaded)
+            for info in reply.models
         ]
 
     def describe(
@@ -100,8 +111,10 @@ class Calls:
         """A model's inputs and outputs, with every size that follows from the input `shapes`, in `formats`."""
         sizes = {name: messages.Shape(sizes=shape) for name, shape in (shapes or {}).items()}
         request = messages.DescribeRequest(model=model, version=version, shapes=sizes, formats=formats)
-        reply = yield Rpc("Describe", request.SerializeToString(), timeout)
-        return read_description(messages.DescribeResponse.FromString(reply).description)
+        buffer = yield from self._ask("Describe", request.SerializeToString(), timeout)
+        reply = messages.DescribeResponse.FromString(buffer)
+        self.regions.allowed = reply.shared_memory
+        return read_description(reply.description)
 
     def infer(
         self,
@@ -113,12 +126,15 @@ class Calls:
         timeout: float | None = 30,
         *,
         shapes: Mapping[str, Sequence[int]] | None = None,
+        priority: int = 0,
+        request_id: str | None = None,
     ) -> Call[InferResult]:
         """Run a model on `inputs`: arrays, lists or DLPack tensors, converted to its types if their values survive.
 
         `outputs` defaults to the declared ones, and may name inner tensors. An input named in `formats` is taken to
         be in that format already, and an output comes back in it. `shapes` gives the user shape of an input whose
-        format pads a dynamic number of channels.
+        format pads a dynamic number of channels. A higher `priority` runs first. `request_id` is what the server's log
+        calls the request; by default it is random.
         """
         if not isinstance(inputs, Mapping):
             raise TypeError(f"inputs must map each input's name to its value, not be a {type(inputs).__name__}")
@@ -126,22 +142,29 @@ class Calls:
             raise TypeError(f"outputs must be a list of names, such as [{outputs!r}]")
         formats, shapes = formats or {}, shapes or {}
         output_formats = {name: format for name, format in formats.items() if name not in inputs}
-        request = messages.InferRequest(model=model, version=version, outputs=outputs, output_formats=output_formats)
-        deadline = None if timeout is None else time.monotonic() + timeout
+        request = messages.InferRequest(
+            model=model,
+            version=version,
+            id=request_id or os.urandom(8).hex(),
+            outputs=outputs,
+            output_formats=output_formats,
+            priority=priority,
+        )
+        deadline = _Deadline.after(timeout)
 
-        def attempt(declared: dict[str, TensorDescriptor]) -> Call[InferResult]:
-            try:
-                tensors = [
-                    _prepare(name, value, declared.get(name), formats.get(name, "LINEAR"), shapes.get(name))
-                    for name, value in inputs.items()
-                ]
-                buffer = codec.serialize(request, "inputs", tensors)
-            except ValueError as error:
-                raise invalid_argument(f"{model}: input {error}") from None
-            except OverflowError as error:
-                raise InferloomError(grpc.StatusCode.RESOURCE_EXHAUSTED, f"{model}: {error}") from None
-            return _read_result((yield Rpc("Infer", buffer, _time_left(deadline))))
+        def attempt(declared: _Inputs) -> Call[InferResult]:
+            tensors = _inference.prepare(model, inputs, declared, formats, shapes)
+            return self._retrying(lambda: _inference.send(request, tensors, self.regions, deadline.left), deadline)
 
+        try:
+            return (yield from self._with_inputs(model, version, deadline, attempt))
+        except InferloomError as error:
+            error.request_id = request.id
+            raise
+
+    def _with_inputs(
+        self, model: str, version: int | None, deadline: _Deadline, attempt: Callable[[_Inputs], Call[InferResult]]
+    ) -> Call[InferResult]:
         if (remembered := self._inputs.get((model, version))) is None:
             return (yield from attempt((yield from self._learn_inputs(model, version, deadline))))
         try:
@@ -154,44 +177,32 @@ class Calls:
                 raise
         return (yield from attempt(current))
 
-    def _learn_inputs(
-        self, model: str, version: int | None, deadline: float | None
-    ) -> Call[dict[str, TensorDescriptor]]:
-        description = yield from self.describe(model, version=version, timeout=_time_left(deadline))
+    def _learn_inputs(self, model: str, version: int | None, deadline: _Deadline) -> Call[_Inputs]:
+        description = yield from self.describe(model, version=version, timeout=deadline.left())
         declared = self._inputs[model, version] = {tensor.tensor_name: tensor for tensor in description.inputs}
         return declared
 
+    def _ask(self, method: str, request: bytes, timeout: float | None) -> Call[bytes]:
+        deadline = _Deadline.after(timeout)
 
-def _time_left(deadline: float | None) -> float | None:
-    return None if deadline is None else deadline - time.monotonic()
+        def once() -> Call[bytes]:
+            return (yield Rpc(method, request, deadline.left()))
 
+        return self._retrying(once, deadline)
 
-def _prepare(
-    name: str, value: object, declared: TensorDescriptor | None, format: str, user_shape: Sequence[int] | None
-) -> codec.Tensor:
-    """An input that the model does not declare goes as it is, for the server to refuse."""
-    try:
-        array = to_array(value, declared.data_type if declared else None)
-        if user_shape is None:
-            user_shape = (
-                user_shape_of(array.shape, declared, format) if declared and format != "LINEAR" else array.shape
-            )
-        descriptor = codec.describe_array(name, array.dtype, tuple(user_shape), format, declared)
-        if array.shape != (needed := memory_shape(descriptor)):
-            raise ValueError(f"{list(user_shape)} in {format} has the shape {list(needed)}, not {list(array.shape)}")
-    except ValueError as error:
-        raise ValueError(f"{name!r}: {error}" + (f"; expected {signature(declared)}" if declared else "")) from None
-    return codec.Tensor(descriptor, array)
-
-
-def _read_result(buffer: bytes) -> InferResult:
-    try:
-        reply, payloads = codec.parse(messages.InferResponse, "outputs", buffer)
-        tensors = codec.read_tensors(reply.outputs, payloads)
-    except (DecodeError, ValueError) as error:
-        raise InferloomError(grpc.StatusCode.INTERNAL, f"cannot read the server's reply: {error}") from None
-    # A view of the reply would be read-only and perhaps unaligned, which callers' libraries do not expect.
-    arrays = {name: tensor.array.copy() for name, tensor in tensors.items()}
-    return InferResult(
-        reply.model, reply.version, arrays, {name: tensor.descriptor for name, tensor in tensors.items()}
-    )
+    def _retrying(self, attempt: Callable[[], Call[_Result]], deadline: _Deadline) -> Call[_Result]:
+        """For calls that change nothing. An address that has never answered is more likely wrong than restarting."""
+        pause, give_up = _FIRST_PAUSE_SECONDS, None
+        while True:
+            try:
+                result = yield from attempt()
+            except DisconnectedError:
+                now = time.monotonic()
+                give_up = give_up or min(now + self._reconnect_timeout, deadline.at or float("inf"))
+                if not self._has_connected or now + pause >= give_up:
+                    raise
+            else:
+                self._has_connected = True
+                return result
+            yield Pause(now + pause * random.uniform(0.5, 1))
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)

@@ -1,21 +1,24 @@
-"""The sync and async clients: two ways of waiting for the calls in `_calls`."""
+"""The sync and async clients: the calls in `_calls`, each run by a driver of its kind."""
 
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping
+from contextlib import closing
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import grpc
 
-from inferloom_client._calls import Call, Calls, Rpc
-from inferloom_client._connection import Connection
+from inferloom_client._calls import Calls
+from inferloom_client._connection import TLS, Connection
+from inferloom_client._drivers import AsyncDriver, BlockingDriver
 from inferloom_client._errors import InferloomError
+from inferloom_client._inference import snapshot
+from inferloom_client._pipeline import Pipeline
+from inferloom_client._results import InferResult
+from inferloom_client._steps import Call
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
-
-
-def _resume(call: Call[Any], outcome: bytes | InferloomError) -> Rpc:
-    return call.throw(outcome) if isinstance(outcome, InferloomError) else call.send(outcome)
+_Inputs = Mapping[str, object]
 
 
 def _blocking(
@@ -23,13 +26,7 @@ def _blocking(
 ) -> Callable[Concatenate["Client", _Arguments], _Result]:
     @wraps(define)
     def method(self: "Client", /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        call = define(self._calls, *args, **kwargs)
-        try:
-            rpc = next(call)
-            while True:
-                rpc = _resume(call, self._exchange(rpc))
-        except StopIteration as finished:
-            return finished.value
+        return BlockingDriver(self._connection).run(define(self._calls, *args, **kwargs))
 
     return method
 
@@ -39,23 +36,37 @@ def _awaitable(
 ) -> Callable[Concatenate["AsyncClient", _Arguments], Coroutine[Any, Any, _Result]]:
     @wraps(define)
     async def method(self: "AsyncClient", /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        call = define(self._calls, *args, **kwargs)
-        try:
-            rpc = next(call)
-            while True:
-                rpc = _resume(call, await self._exchange(rpc))
-        except StopIteration as finished:
-            return finished.value
+        return await AsyncDriver(self._connection).run(define(self._calls, *args, **kwargs))
 
     return method
 
 
-class Client:
-    """Calls the server at `address` (HOST:PORT). Connects on first use; safe to share between threads."""
+class _Base:
+    _library: Any
 
-    def __init__(self, address: str = "localhost:8001", token: str | None = None) -> None:
-        self._connection = Connection(grpc.insecure_channel, address, token)
-        self._calls = Calls()
+    def __init__(
+        self,
+        address: str = "localhost:8001",
+        token: str | None = None,
+        *,
+        tls: TLS | None = None,
+        reconnect_timeout: float = 10,
+    ) -> None:
+        """`address` is HOST:PORT or unix:PATH. If a server that has answered goes away, calls that change nothing
+        are tried again for up to `reconnect_timeout` seconds.
+        """
+        self._connection = Connection(self._library, address, token, tls)
+        self._calls = Calls(reconnect_timeout)
+
+    def _release(self) -> Any:
+        self._calls.regions.close()
+        return self._connection.release()
+
+
+class Client(_Base):
+    """Calls an inferloom server. Connects on first use; safe to share between threads."""
+
+    _library = grpc
 
     load = _blocking(Calls.load)
     unload = _blocking(Calls.unload)
@@ -63,9 +74,24 @@ class Client:
     describe = _blocking(Calls.describe)
     infer = _blocking(Calls.infer)
 
+    def infer_stream(
+        self, model: str, requests: Iterable[_Inputs], *, window: int = 32, **options: Any
+    ) -> Iterator[InferResult | InferloomError]:
+        """`infer` with `options` for each of `requests`, up to `window` at a time on one stream, in order.
+
+        A request that fails gives its error in place of a result. A failure of the whole stream is raised.
+        """
+        with closing(BlockingDriver(self._connection)) as driver, closing(Pipeline(window)) as pipeline:
+            for inputs in requests:
+                driver.run(pipeline.add(self._calls.infer(model, snapshot(inputs), **options)))
+                yield from pipeline.results()
+            while pipeline:
+                driver.run(pipeline.wait())
+                yield from pipeline.results()
+
     def close(self) -> None:
         """Cancel the calls in flight and refuse new ones."""
-        if channel := self._connection.release():
+        if channel := self._release():
             channel.close()
 
     def __enter__(self) -> Self:
@@ -74,27 +100,11 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _exchange(self, rpc: Rpc) -> bytes | InferloomError:
-        try:
-            call = self._connection.start(rpc)
-            if rpc.watch is None:
-                return call
-            try:
-                for reply in call:
-                    rpc.watch(reply)
-                return reply
-            finally:
-                call.cancel()
-        except grpc.RpcError as error:
-            return self._connection.translate(error, rpc)
 
-
-class AsyncClient:
+class AsyncClient(_Base):
     """`Client` for asyncio: the same calls, awaited. It belongs to the event loop on which it is first used."""
 
-    def __init__(self, address: str = "localhost:8001", token: str | None = None) -> None:
-        self._connection = Connection(grpc.aio.insecure_channel, address, token)
-        self._calls = Calls()
+    _library = grpc.aio
 
     load = _awaitable(Calls.load)
     unload = _awaitable(Calls.unload)
@@ -102,9 +112,23 @@ class AsyncClient:
     describe = _awaitable(Calls.describe)
     infer = _awaitable(Calls.infer)
 
+    async def infer_stream(
+        self, model: str, requests: Iterable[_Inputs] | AsyncIterable[_Inputs], *, window: int = 32, **options: Any
+    ) -> AsyncIterator[InferResult | InferloomError]:
+        """As `Client.infer_stream`, for `async for`."""
+        with closing(AsyncDriver(self._connection)) as driver, closing(Pipeline(window)) as pipeline:
+            async for inputs in requests if isinstance(requests, AsyncIterable) else _each(requests):
+                await driver.run(pipeline.add(self._calls.infer(model, snapshot(inputs), **options)))
+                for result in pipeline.results():
+                    yield result
+            while pipeline:
+                await driver.run(pipeline.wait())
+                for result in pipeline.results():
+                    yield result
+
     async def close(self) -> None:
         """Cancel the calls in flight and refuse new ones."""
-        if channel := self._connection.release():
+        if channel := self._release():
             await channel.close()
 
     async def __aenter__(self) -> Self:
@@ -113,16 +137,7 @@ class AsyncClient:
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    async def _exchange(self, rpc: Rpc) -> bytes | InferloomError:
-        try:
-            call = self._connection.start(rpc)
-            if rpc.watch is None:
-                return await call
-            try:
-                async for reply in call:
-                    rpc.watch(reply)
-                return reply
-            finally:
-                call.cancel()
-        except grpc.RpcError as error:
-            return self._connection.translate(error, rpc)
+
+async def _each(requests: Iterable[_Inputs]) -> AsyncIterator[_Inputs]:
+    for inputs in requests:
+        yield inputs

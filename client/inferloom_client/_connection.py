@@ -2,14 +2,16 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import grpc
 
-from inferloom_client._calls import Rpc
-from inferloom_client._errors import InferloomError, invalid_argument
-from inferloom_client.codec import GRPC_OPTIONS
+from inferloom_client._errors import DisconnectedError, InferloomError, invalid_argument
+from inferloom_client.codec import GRPC_OPTIONS, RETRY_PUSHBACK
+from inferloom_client.pem import read_pem_files
 from inferloom_client.v1 import inference_pb2
 
 _SERVICE = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"]
@@ -17,7 +19,8 @@ _OPTIONS = (
     *GRPC_OPTIONS,
     # A new client does not inherit another's wait after failed connections, and the wait itself stays short.
     ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.max_reconnect_backoff_ms", 2000),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
 )
 
 # gRPC's threads do not survive a fork, and it restarts them only if none happened to be busy. Even a new channel can
@@ -25,13 +28,23 @@ _OPTIONS = (
 _owner: int | None = None
 
 
-class Connection:
-    """`open_channel` is gRPC's sync or async `insecure_channel`; the two kinds of channel start calls alike."""
+@dataclass(frozen=True)
+class TLS:
+    """PEM files. `ca` vouches for the server, in place of the usual roots. `cert` and `key` are for mutual TLS."""
 
-    def __init__(self, open_channel: Callable[..., Any], address: str, token: str | None) -> None:
+    ca: str | os.PathLike[str] | None = None
+    cert: str | os.PathLike[str] | None = None
+    key: str | os.PathLike[str] | None = None
+
+
+class Connection:
+    """`library` is `grpc` or `grpc.aio`, whose channels are opened and start calls alike."""
+
+    def __init__(self, library: ModuleType, address: str, token: str | None, tls: TLS | None) -> None:
         if token is not None and not (token.isascii() and token.isprintable()):
             raise invalid_argument("a token is one line of printable ASCII; this one has other characters")
-        self._open_channel = open_channel
+        self._library = library
+        self._credentials = _credentials(tls) if tls else None
         self._address = address
         self._metadata = (("authorization", f"Bearer {token}"),) if token else None
         self._lock = threading.Lock()
@@ -39,7 +52,7 @@ class Connection:
         self._methods: dict[str, Any] = {}
         self._closed = False
 
-    def start(self, rpc: Rpc) -> Any:
+    def start(self, method: str, request: bytes | Iterator[bytes] | AsyncIterator[bytes], timeout: float | None) -> Any:
         """Whatever the channel returns for the call: a reply, an awaitable, or a stream of replies."""
         if _forked():
             raise InferloomError(
@@ -52,8 +65,7 @@ class Connection:
                 raise InferloomError(grpc.StatusCode.FAILED_PRECONDITION, "the client is closed")
             if self._channel is None:
                 self._open()
-        request = rpc.request if isinstance(rpc.request, bytes) else iter(rpc.request)
-        return self._methods[rpc.method](request, timeout=rpc.timeout, metadata=self._metadata)
+        return self._methods[method](request, timeout=timeout, metadata=self._metadata)
 
     def release(self) -> Any:
         """Refuse further calls. Returns the channel if there is one for this process to close."""
@@ -63,24 +75,47 @@ class Connection:
             self._closed = True
             return self._channel
 
-    def translate(self, error: Any, rpc: Rpc) -> InferloomError:
+    def translate(self, error: Any, method: str) -> InferloomError:
         """The library's own error for a grpc.RpcError."""
         code, message = error.code(), error.details() or error.code().name
-        if code == grpc.StatusCode.UNAVAILABLE:
-            message = f"{self._address} is unavailable: {message}"
-        elif code == grpc.StatusCode.DEADLINE_EXCEEDED:
-            message = f"{self._address} did not finish {rpc.method} within the timeout"
+        if code == grpc.StatusCode.DEADLINE_EXCEEDED:
+            return self.timed_out(method)
+        if code == grpc.StatusCode.RESOURCE_EXHAUSTED and "message larger than max" in message:
+            return InferloomError(code, f"the request is above the server's --max-message-bytes: {message}")
+        refused = any(key == RETRY_PUSHBACK for key, _ in error.trailing_metadata() or ())
+        # A server that is stopping cancels the calls that reach it too late.
+        if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED) and not refused and not self._closed:
+            return self.disconnected(message)
         return InferloomError(code, message)
+
+    def disconnected(self, reason: str) -> InferloomError:
+        return DisconnectedError(grpc.StatusCode.UNAVAILABLE, f"{self._address} is unavailable: {reason}")
+
+    def timed_out(self, method: str) -> InferloomError:
+        message = f"{self._address} did not finish {method} within the timeout"
+        return InferloomError(grpc.StatusCode.DEADLINE_EXCEEDED, message)
 
     def _open(self) -> None:
         global _owner
         _owner = os.getpid()
-        self._channel = self._open_channel(self._address, options=_OPTIONS)
+        if self._credentials:
+            self._channel = self._library.secure_channel(self._address, self._credentials, _OPTIONS)
+        else:
+            self._channel = self._library.insecure_channel(self._address, _OPTIONS)
         for method in _SERVICE.methods:
             kind = "_".join(
                 "stream" if many else "unary" for many in (method.client_streaming, method.server_streaming)
             )
             self._methods[method.name] = getattr(self._channel, kind)(f"/{_SERVICE.full_name}/{method.name}")
+
+
+def _credentials(tls: TLS) -> grpc.ChannelCredentials:
+    if (tls.cert is None) != (tls.key is None):
+        raise invalid_argument("mutual TLS needs both a certificate and its key")
+    try:
+        return grpc.ssl_channel_credentials(*read_pem_files(tls.ca, tls.key, tls.cert))
+    except ValueError as error:
+        raise invalid_argument(str(error)) from None
 
 
 def _forked() -> bool:

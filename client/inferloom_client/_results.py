@@ -10,21 +10,31 @@ from inferloom_client.descriptors import TensorDescriptor, signature
 
 @dataclass(frozen=True, slots=True)
 class ModelInfo:
-    """One version of a model that is being served, and how many steps of its plan each back end runs."""
+    """One version of a model that is being served, and how many steps of its plan each back end runs.
+
+    One that is not `loaded` will be when it is next used, and has no steps until then.
+    """
 
     name: str
     version: int
     steps_by_backend: dict[str, int]
+    loaded: bool = True
 
 
 class InferResult(Mapping[str, np.ndarray]):
     """The outputs of one request by name, with their `descriptors` and the `model` and `version` that ran."""
 
     def __init__(
-        self, model: str, version: int, arrays: dict[str, np.ndarray], descriptors: dict[str, TensorDescriptor]
+        self,
+        model: str,
+        version: int,
+        request_id: str,
+        arrays: dict[str, np.ndarray],
+        descriptors: dict[str, TensorDescriptor],
     ) -> None:
         self.model = model
         self.version = version
+        self.request_id = request_id
         self.descriptors = descriptors
         self._arrays = arrays
 

@@ -10,7 +10,7 @@ from inferloom_client._errors import InferloomError, invalid_argument
 from inferloom_client.external_data import external_locations
 from inferloom_client.v1 import inference_pb2
 
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 256 << 10
 
 
 class Upload:

@@ -8,7 +8,7 @@ Nothing is allocated from a size that a message merely claims.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
@@ -29,6 +29,8 @@ GRPC_OPTIONS = (
     ("grpc.http2.max_frame_size", 2**24 - 1),
     ("grpc.enable_channelz", 0),
 )
+# The trailer by which a server says that it is there, and that asking again at once will not help.
+RETRY_PUSHBACK = "grpc-retry-pushback-ms"
 
 _DATA = tensor_pb2.Tensor.DATA_FIELD_NUMBER
 _MAX_RANK = 32
@@ -39,6 +41,8 @@ _MAX_CACHED_DESCRIPTOR_BYTES = 1024
 
 _Message = TypeVar("_Message", bound=Message)
 Payload = bytes | memoryview
+Divert = Callable[[memoryview], tensor_pb2.SharedRange | None]
+"""Takes a tensor's bytes by another route and says where they are, or returns None to leave them in the message."""
 
 
 class Tensor(NamedTuple):
@@ -62,7 +66,7 @@ def describe_array(
     return with_layout(replace(declared, data_type=data_type), user_shape, format)
 
 
-def serialize(message: Message, field: str, tensors: Iterable[Tensor]) -> bytes:
+def serialize(message: Message, field: str, tensors: Iterable[Tensor], divert: Divert | None = None) -> bytes:
     """`message` with `tensors` in its repeated Tensor field.
 
     Raises ValueError, naming a tensor that cannot be sent, or OverflowError if together they are too large.
@@ -71,7 +75,7 @@ def serialize(message: Message, field: str, tensors: Iterable[Tensor]) -> bytes:
     parts: list[Payload] = [message.SerializeToString()]
     for descriptor, array in tensors:
         try:
-            body = _serialize_tensor(descriptor, array)
+            body = _serialize_tensor(descriptor, array, divert)
         except ValueError as error:
             raise ValueError(f"{descriptor.tensor_name!r}: {error}") from None
         parts += framing.frame(number, sum(map(len, body))), *body
@@ -106,11 +110,13 @@ def read_tensors(messages: Sequence[tensor_pb2.Tensor], payloads: Sequence[Paylo
     return tensors
 
 
-def _serialize_tensor(descriptor: TensorDescriptor, array: np.ndarray) -> list[Payload]:
+def _serialize_tensor(descriptor: TensorDescriptor, array: np.ndarray, divert: Divert | None) -> list[Payload]:
     head = _serialize_descriptor(descriptor)
     if array.dtype.hasobject:
         return [head, tensor_pb2.Tensor(strings=array.ravel().tolist()).SerializeToString()]
     data = array.ravel().view(np.uint8).data
+    if divert and (place := divert(data)):
+        return [head, tensor_pb2.Tensor(shared=place).SerializeToString()]
     return [head, framing.frame(_DATA, len(data)), data]
 
 

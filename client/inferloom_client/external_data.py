@@ -1,8 +1,9 @@
 """Finds the files in which an ONNX model keeps weights, without the onnx package and without reading the weights."""
 
-import mmap
+import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
+from typing import BinaryIO
 
 from inferloom_client import framing
 
@@ -26,8 +27,7 @@ def external_locations(model_file: Path) -> list[PurePosixPath]:
     """
     with model_file.open("rb") as file:
         try:
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as buffer:
-                locations = set(_find_locations(buffer))
+            locations = set(_find_locations(_FileBytes(file)))
         except ValueError:
             return []
     return sorted(set(map(check_location, locations)))
@@ -41,13 +41,30 @@ def check_location(location: str) -> PurePosixPath:
     return path
 
 
-def _find_locations(buffer: mmap.mmap) -> Iterator[str]:
-    pending = [("model", 0, len(buffer))]
+class _FileBytes:
+    """Not a mapping, which would kill the process if the file were being overwritten."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.size = os.fstat(file.fileno()).st_size
+
+    def __getitem__(self, position: int) -> int:
+        return self.read(position, position + 1)[0]
+
+    def read(self, start: int, end: int) -> bytes:
+        self._file.seek(start)
+        if len(data := self._file.read(end - start)) < end - start:
+            raise ValueError("the file has shrunk")
+        return data
+
+
+def _find_locations(buffer: _FileBytes) -> Iterator[str]:
+    pending = [("model", 0, buffer.size)]
     while pending:
         kind, start, end = pending.pop()
         fields = (field for field in framing.fields(buffer, start, end) if field.delimited)
         if kind == "entry":
-            entry = {field.number: buffer[field.value : field.end] for field in fields}
+            entry = {field.number: buffer.read(field.value, field.end) for field in fields}
             if entry.get(_KEY) == b"location":
                 yield entry.get(_VALUE, b"").decode()
         else:

@@ -1,10 +1,13 @@
 """Finds and frames the fields of a serialised protobuf message without copying them, which protobuf cannot do."""
 
 from collections.abc import Iterator
-from mmap import mmap
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
+
+
+class Bytes(Protocol):
+    def __getitem__(self, position: int, /) -> int: ...
 
 
 class Field(NamedTuple):
@@ -17,7 +20,7 @@ class Field(NamedTuple):
     end: int
 
 
-def fields(buffer: bytes | mmap, start: int, end: int) -> Iterator[Field]:
+def fields(buffer: Bytes, start: int, end: int) -> Iterator[Field]:
     """The fields of the message at `buffer[start:end]`. Raises ValueError where it is not a message."""
     while start < end:
         key, value = _read_varint(buffer, start, end)
@@ -42,7 +45,7 @@ def frame(number: int, length: int) -> bytes:
     return _write_varint(number << 3 | _DELIMITED) + _write_varint(length)
 
 
-def _read_varint(buffer: bytes | mmap, start: int, end: int) -> tuple[int, int]:
+def _read_varint(buffer: Bytes, start: int, end: int) -> tuple[int, int]:
     value = 0
     for position in range(start, min(end, start + 10)):
         byte = buffer[position]

@@ -43,6 +43,22 @@ class CancelledError(Error):
     status = "CANCELLED"
 
 
+class DeadlineExceededError(Error):
+    """The request's time ran out before it finished."""
+
+    status = "DEADLINE_EXCEEDED"
+
+
+class FailedPreconditionError(Error):
+    """The request relies on something of the caller's that is not there."""
+
+    status = "FAILED_PRECONDITION"
+
+
+class DeviceError(Error):
+    """The hardware has failed in a way that only a new process can mend. A server that sees this fails its health."""
+
+
 class UnauthenticatedError(Error):
     """The call needs a token, and has none or a wrong one."""
 

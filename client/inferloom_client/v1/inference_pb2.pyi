@@ -48,8 +48,13 @@ class ModelInfo(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     STEPS_BY_BACKEND_FIELD_NUMBER: _builtins.int
+    LOADED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     version: _builtins.int
+    loaded: _builtins.bool
+    """False for a model that will be loaded when it is next used. It then has
+    no steps.
+    """
     @_builtins.property
     def steps_by_backend(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """How many steps of the compiled plan each back end runs."""
@@ -60,10 +65,11 @@ class ModelInfo(_message.Message):
         name: _builtins.str = ...,
         version: _builtins.int = ...,
         steps_by_backend: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        loaded: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "steps_by_backend", b"steps_by_backend", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["loaded", b"loaded", "name", b"name", "steps_by_backend", b"steps_by_backend", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -332,18 +338,22 @@ class UnloadRequest(_message.Message):
 
     MODEL_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
+    DELETE_UPLOADS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     version: _builtins.int
     """Unset means every version."""
+    delete_uploads: _builtins.bool
+    """Also delete the files of uploads that the server keeps across restarts."""
     def __init__(
         self,
         *,
         model: _builtins.str = ...,
         version: _builtins.int | None = ...,
+        delete_uploads: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_version", b"_version", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_version", b"_version", "model", b"model", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_version", b"_version", "delete_uploads", b"delete_uploads", "model", b"model", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__version: _TypeAlias = _typing.Literal["version"]  # noqa: Y015
     _WhichOneofArgType__version: _TypeAlias = _typing.Literal["_version", b"_version"]  # noqa: Y015
@@ -518,16 +528,20 @@ class DescribeResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     DESCRIPTION_FIELD_NUMBER: _builtins.int
+    SHARED_MEMORY_FIELD_NUMBER: _builtins.int
+    shared_memory: _builtins.bool
+    """Whether this caller may set InferRequest.shared_region."""
     @_builtins.property
     def description(self) -> Global___ModelDescription: ...
     def __init__(
         self,
         *,
         description: Global___ModelDescription | None = ...,
+        shared_memory: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["description", b"description"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "shared_memory", b"shared_memory"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -565,11 +579,28 @@ class InferRequest(_message.Message):
     INPUTS_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
     OUTPUT_FORMATS_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    TIMEOUT_MICROSECONDS_FIELD_NUMBER: _builtins.int
+    SHARED_REGION_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     version: _builtins.int
     """Unset means the highest."""
     id: _builtins.str
-    """Any text. The reply repeats it."""
+    """Any text, which the reply and the server's log repeat. If it is empty, they
+    have the metadata "x-request-id", or else an id that the server makes.
+    """
+    priority: _builtins.int
+    """Among a model's waiting requests, the higher runs first."""
+    timeout_microseconds: _builtins.int
+    """How long after its arrival the request is given up. 0 means only at the
+    call's own deadline, which on a stream all requests share.
+    """
+    shared_region: _builtins.bytes
+    """16 random bytes that name a file of the caller's on the server's host:
+    /dev/shm/inferloom-<32 lower-case hex digits>. Inputs may lie in it (see
+    Tensor.shared), and the server may overwrite it with outputs. One request
+    uses a region at a time, and never again after a failure. Scope: manage.
+    """
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]:
         """In any order, each of exactly the type that the model declares."""
@@ -591,10 +622,13 @@ class InferRequest(_message.Message):
         inputs: _abc.Iterable[_tensor_pb2.Tensor] | None = ...,
         outputs: _abc.Iterable[_builtins.str] | None = ...,
         output_formats: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        priority: _builtins.int = ...,
+        timeout_microseconds: _builtins.int = ...,
+        shared_region: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_version", b"_version", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_version", b"_version", "id", b"id", "inputs", b"inputs", "model", b"model", "output_formats", b"output_formats", "outputs", b"outputs", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_version", b"_version", "id", b"id", "inputs", b"inputs", "model", b"model", "output_formats", b"output_formats", "outputs", b"outputs", "priority", b"priority", "shared_region", b"shared_region", "timeout_microseconds", b"timeout_microseconds", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__version: _TypeAlias = _typing.Literal["version"]  # noqa: Y015
     _WhichOneofArgType__version: _TypeAlias = _typing.Literal["_version", b"_version"]  # noqa: Y015

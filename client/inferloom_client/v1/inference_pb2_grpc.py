@@ -38,11 +38,17 @@ class InferenceServiceStub(object):
     UNIMPLEMENTED       the model needs an operator that no back end has
     UNAUTHENTICATED     the token is missing or wrong
     PERMISSION_DENIED   the caller may not do this
-    RESOURCE_EXHAUSTED  the server lacks the memory or disk
-    UNAVAILABLE         the server is stopping, or cannot reach the model hub
+    RESOURCE_EXHAUSTED  the call passes a limit, or memory or disk ran out
+    DEADLINE_EXCEEDED   the request's time ran out
+    FAILED_PRECONDITION the request's shared memory cannot be read
+    UNAVAILABLE         the server is busy or stopping, or cannot get the model
 
-    A message may be as large as 2 GiB. Most gRPC libraries accept only 4 MiB
-    until their limit on received messages is raised.
+    An UNAVAILABLE that an immediate retry would not mend, such as a full queue,
+    carries the standard trailer "grpc-retry-pushback-ms". List, Describe and
+    Infer change nothing, so they are safe to send again.
+
+    By default the server accepts messages of up to 256 MiB. Most gRPC libraries
+    accept replies of only 4 MiB until their own limit is raised.
     """
 
     def __init__(self, channel):
@@ -101,17 +107,23 @@ class InferenceServiceServicer(object):
     UNIMPLEMENTED       the model needs an operator that no back end has
     UNAUTHENTICATED     the token is missing or wrong
     PERMISSION_DENIED   the caller may not do this
-    RESOURCE_EXHAUSTED  the server lacks the memory or disk
-    UNAVAILABLE         the server is stopping, or cannot reach the model hub
+    RESOURCE_EXHAUSTED  the call passes a limit, or memory or disk ran out
+    DEADLINE_EXCEEDED   the request's time ran out
+    FAILED_PRECONDITION the request's shared memory cannot be read
+    UNAVAILABLE         the server is busy or stopping, or cannot get the model
 
-    A message may be as large as 2 GiB. Most gRPC libraries accept only 4 MiB
-    until their limit on received messages is raised.
+    An UNAVAILABLE that an immediate retry would not mend, such as a full queue,
+    carries the standard trailer "grpc-retry-pushback-ms". List, Describe and
+    Infer change nothing, so they are safe to send again.
+
+    By default the server accepts messages of up to 256 MiB. Most gRPC libraries
+    accept replies of only 4 MiB until their own limit is raised.
     """
 
     def Load(self, request, context):
         """Loads a model that the server can reach by itself. Replies with progress,
-        and last with the model. If the load fails or the call is cancelled, what
-        was served under that name stays. Scope: manage.
+        and last with the model. If the load fails or the call is cancelled, the
+        version that it would have replaced stays. Scope: manage.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -158,6 +170,8 @@ class InferenceServiceServicer(object):
         """Infer, many times on one stream. Requests need not wait for replies, and
         may name different models. Each gets one reply, in the order sent. A
         request that fails gets a reply with `error` set, and the stream goes on.
+        A server that is stopping answers what it has read, then ends the stream
+        with UNAVAILABLE.
         buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
         buf:lint:ignore RPC_REQUEST_STANDARD_NAME
         buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
@@ -225,11 +239,17 @@ class InferenceService(object):
     UNIMPLEMENTED       the model needs an operator that no back end has
     UNAUTHENTICATED     the token is missing or wrong
     PERMISSION_DENIED   the caller may not do this
-    RESOURCE_EXHAUSTED  the server lacks the memory or disk
-    UNAVAILABLE         the server is stopping, or cannot reach the model hub
+    RESOURCE_EXHAUSTED  the call passes a limit, or memory or disk ran out
+    DEADLINE_EXCEEDED   the request's time ran out
+    FAILED_PRECONDITION the request's shared memory cannot be read
+    UNAVAILABLE         the server is busy or stopping, or cannot get the model
 
-    A message may be as large as 2 GiB. Most gRPC libraries accept only 4 MiB
-    until their limit on received messages is raised.
+    An UNAVAILABLE that an immediate retry would not mend, such as a full queue,
+    carries the standard trailer "grpc-retry-pushback-ms". List, Describe and
+    Infer change nothing, so they are safe to send again.
+
+    By default the server accepts messages of up to 256 MiB. Most gRPC libraries
+    accept replies of only 4 MiB until their own limit is raised.
     """
 
     @staticmethod

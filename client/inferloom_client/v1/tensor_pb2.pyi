@@ -150,6 +150,7 @@ class Tensor(_message.Message):
     TENSOR_DESCRIPTOR_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     STRINGS_FIELD_NUMBER: _builtins.int
+    SHARED_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     """The elements of a numeric or boolean tensor: little-endian, laid out as
     the descriptor's format says, and exactly size_in_bytes long.
@@ -160,20 +161,49 @@ class Tensor(_message.Message):
     def strings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The elements of a DATA_TYPE_STRING tensor, in row-major order."""
 
+    @_builtins.property
+    def shared(self) -> Global___SharedRange:
+        """In place of `data`: where those bytes are in the request's shared region."""
+
     def __init__(
         self,
         *,
         tensor_descriptor: Global___TensorDescriptor | None = ...,
         data: _builtins.bytes = ...,
         strings: _abc.Iterable[_builtins.str] | None = ...,
+        shared: Global___SharedRange | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["tensor_descriptor", b"tensor_descriptor"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["shared", b"shared", "tensor_descriptor", b"tensor_descriptor"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "strings", b"strings", "tensor_descriptor", b"tensor_descriptor"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "shared", b"shared", "strings", b"strings", "tensor_descriptor", b"tensor_descriptor"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Tensor: _TypeAlias = Tensor  # noqa: Y015
+
+@_typing.final
+class SharedRange(_message.Message):
+    """A run of bytes in a shared memory region."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OFFSET_FIELD_NUMBER: _builtins.int
+    SIZE_IN_BYTES_FIELD_NUMBER: _builtins.int
+    offset: _builtins.int
+    size_in_bytes: _builtins.int
+    def __init__(
+        self,
+        *,
+        offset: _builtins.int = ...,
+        size_in_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["offset", b"offset", "size_in_bytes", b"size_in_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SharedRange: _TypeAlias = SharedRange  # noqa: Y015
 
 @_typing.final
 class TensorDescriptor(_message.Message):

@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from inferloom.cli import doctor, infer, models, serve
+from inferloom.cli import bench, doctor, flags, infer, models, serve
 from inferloom.errors import Error
 from inferloom_client import InferloomError
 
@@ -18,13 +18,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(serve.serve)
-app.command()(models.load)
-app.command()(models.unload)
-app.command("list")(models.list_models)
-app.command()(models.describe)
-app.command()(infer.infer)
-app.command()(doctor.doctor)
+for name, command in {
+    "serve": serve.serve,
+    "load": models.load,
+    "unload": models.unload,
+    "list": models.list_models,
+    "describe": models.describe,
+    "infer": infer.infer,
+    "bench": bench.bench,
+    "doctor": doctor.doctor,
+}.items():
+    app.command(name)(flags.with_groups(command))
 
 
 def main() -> None:

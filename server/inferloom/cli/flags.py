@@ -1,17 +1,25 @@
 """Flags that several commands share, and the rule that every flag is also an INFERLOOM_* variable."""
 
+import functools
+import inspect
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, is_dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 
 from inferloom.errors import InvalidArgumentError
-from inferloom_client import Client
+from inferloom_client import TLS, AsyncClient, Client
 
 TOKEN_VARIABLE = "INFERLOOM_TOKEN"
 ADMIN_TOKEN_VARIABLE = "INFERLOOM_ADMIN_TOKEN"
+
+_SIZE = re.compile(r"([0-9]{1,19}(?:\.[0-9]+)?) *(?:([kmgt])(i?))?b?")
+
+_Client = TypeVar("_Client", Client, AsyncClient)
 
 
 def flag(name: str, help: str, **settings: Any) -> Any:
@@ -20,11 +28,15 @@ def flag(name: str, help: str, **settings: Any) -> Any:
 
 
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="The name that the model is served under.")]
-ServerAddress = Annotated[str, flag("--server", "The server to call.", metavar="HOST:PORT")]
-ClientTokenFile = Annotated[
-    Path | None,
-    flag("--token-file", f"A file holding the token to send. Or set {TOKEN_VARIABLE} or {ADMIN_TOKEN_VARIABLE}."),
+InputFiles = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[INPUT]...",
+        help="A .json or .npz file of inputs by name, NAME=FILE for one input, a .npy file if the model has only one, "
+        "or - for JSON on standard input.",
+    ),
 ]
+Timeout = Annotated[float, flag("--timeout", "Seconds to wait for an answer.", min=0, max=1e9)]
 AsJson = Annotated[bool, flag("--json", "Print JSON.")]
 Formats = Annotated[
     list[str] | None, flag("--format", "A tensor's layout, such as x=HWC8. Repeatable.", metavar="NAME=FORMAT")
@@ -32,15 +44,67 @@ Formats = Annotated[
 Shapes = Annotated[
     list[str] | None, flag("--shape", "An input's shape, such as x=1,3,224,224. Repeatable.", metavar="NAME=SIZES")
 ]
-DEFAULT_SERVER = "localhost:8001"
 
 
 def version_flag(help: str) -> Any:
     return flag("--model-version", help, min=0, max=2**63 - 1, metavar="N")
 
 
-def connect(server: str, token_file: Path | None) -> Client:
-    return Client(server, read_token(token_file, ADMIN_TOKEN_VARIABLE) or read_token(None, TOKEN_VARIABLE))
+def size_flag(name: str, help: str) -> Any:
+    return flag(name, help, parser=parse_size, metavar="SIZE")
+
+
+@dataclass(frozen=True)
+class Remote:
+    """How to reach a server."""
+
+    server: Annotated[str, flag("--server", "The server: HOST:PORT or unix:PATH.", metavar="ADDRESS")] = (
+        "localhost:8001"
+    )
+    token_file: Annotated[
+        Path | None,
+        flag("--token-file", f"A file holding the token to send. Or set {TOKEN_VARIABLE} or {ADMIN_TOKEN_VARIABLE}."),
+    ] = None
+    tls: Annotated[bool, flag("--tls", "Use TLS. The next three flags imply it.")] = False
+    server_ca: Annotated[Path | None, flag("--server-ca", "The certificate that vouches for the server.")] = None
+    client_cert: Annotated[Path | None, flag("--client-cert", "The certificate to present, for mutual TLS.")] = None
+    client_key: Annotated[Path | None, flag("--client-key", "That certificate's key.")] = None
+
+    def connect(self, kind: type[_Client]) -> _Client:
+        token = read_token(self.token_file, ADMIN_TOKEN_VARIABLE) or read_token(None, TOKEN_VARIABLE)
+        files = (self.server_ca, self.client_cert, self.client_key)
+        return kind(self.server, token, tls=TLS(*files) if self.tls or any(files) else None)
+
+
+def with_groups(command: Any) -> Callable[..., None]:
+    """`command`, with each parameter whose type is a dataclass of flags spelled out as those flags."""
+    own = inspect.signature(command).parameters
+    groups: dict[str, Any] = {name: each.annotation for name, each in own.items() if is_dataclass(each.annotation)}
+    members = {name: inspect.signature(group).parameters for name, group in groups.items()}
+    parameters = [
+        parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+        for name in own
+        for parameter in (members[name].values() if name in groups else [own[name]])
+    ]
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        gathered = {name: group(*map(values.pop, members[name])) for name, group in groups.items()}
+        command(**values, **gathered)
+
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+def parse_size(text: str | int) -> int:
+    """Bytes. kB, MB and GB are powers of 1000, and KiB, MiB and GiB of 1024."""
+    if found := _SIZE.fullmatch(str(text).strip().lower()):
+        number, prefix, binary = found.groups()
+        size = int(float(number) * (1024 if binary else 1000) ** (" kmgt".index(prefix or " ")))
+        if 0 < size < 2**63:
+            return size
+    raise typer.BadParameter(f"{text!r} is not a size; give bytes above 0, or a number with a unit such as 512MiB")
 
 
 def read_token(file: Path | None, variable: str) -> str | None:
@@ -62,12 +126,12 @@ def read_token(file: Path | None, variable: str) -> str | None:
 
 
 def parse_formats(texts: Iterable[str] | None) -> dict[str, str]:
-    return {name: format.upper() for name, format in _assignments("--format", texts, "x=HWC8").items()}
+    return {name: format.upper() for name, format in assignments("--format", texts, "x=HWC8").items()}
 
 
 def parse_shapes(texts: Iterable[str] | None) -> dict[str, tuple[int, ...]]:
     shapes: dict[str, tuple[int, ...]] = {}
-    for name, text in _assignments("--shape", texts, "x=1,3,224,224").items():
+    for name, text in assignments("--shape", texts, "x=1,3,224,224").items():
         sizes = [size.strip() for size in text.strip("[]() ").replace("x", ",").split(",")]
         if sizes == [""]:
             shapes[name] = ()
@@ -78,11 +142,11 @@ def parse_shapes(texts: Iterable[str] | None) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def _assignments(flag_name: str, texts: Iterable[str] | None, example: str) -> dict[str, str]:
+def assignments(flag_name: str, texts: Iterable[str] | None, example: str) -> dict[str, str]:
     values = {}
     for text in texts or ():
         name, _, value = text.rpartition("=")
         if not name:
-            raise InvalidArgumentError(f"{flag_name} {text}: name the tensor too, as in {flag_name} {example}")
+            raise InvalidArgumentError(f"{flag_name} {text}: give the name too, as in {flag_name} {example}")
         values[name] = value
     return values

@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Annotated
 
 import numpy as np
-import typer
 
 from inferloom.cli import flags, tensor_files
-from inferloom.errors import InvalidArgumentError
-from inferloom_client.descriptors import TensorDescriptor, signature
+from inferloom_client import Client
+from inferloom_client.descriptors import signature
 
 _VALUES_SHOWN_WHOLE = 40
 _LARGEST_SHOWN = 5
@@ -17,41 +16,29 @@ _LARGEST_SHOWN = 5
 
 def infer(
     model: flags.ModelName,
-    inputs: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[INPUT]...",
-            help="A .json or .npz file of inputs by name, NAME=FILE for one input, a .npy file if the model has only "
-            "one, or - for JSON on standard input.",
-        ),
-    ] = None,
+    inputs: flags.InputFiles = None,
     output: Annotated[
         list[str] | None, flags.flag("--output", "A tensor to ask for; by default all. Repeatable.", metavar="NAME")
     ] = None,
     save: Annotated[Path | None, flags.flag("--save", "Write the outputs to this .npz, .npy or .json file.")] = None,
     format: flags.Formats = None,
     shape: flags.Shapes = None,
-    timeout: Annotated[float, flags.flag("--timeout", "Seconds to wait for the answer.", min=0)] = 30,
+    timeout: flags.Timeout = 30,
+    priority: Annotated[int, flags.flag("--priority", "Higher runs first.", min=-(2**31), max=2**31 - 1)] = 0,
     version: Annotated[int | None, flags.version_flag("The version to run; by default the highest.")] = None,
-    server: flags.ServerAddress = flags.DEFAULT_SERVER,
-    token_file: flags.ClientTokenFile = None,
     as_json: flags.AsJson = False,
+    *,
+    remote: flags.Remote,
 ) -> None:
     """Run a model on inputs from files."""
     if save:
         tensor_files.check_writable(save)
     formats, shapes = flags.parse_formats(format), flags.parse_shapes(shape)
-    given = [(argument, *entry) for argument in inputs or () for entry in tensor_files.read(argument)]
+    given = tensor_files.read_all(inputs)
 
-    with flags.connect(server, token_file) as client:
-        feeds: dict[str, object] = {}
-        for argument, name, value in given:
-            if name is None:
-                name = _only_input(model, argument, client.describe(model, version=version, timeout=timeout).inputs)
-            if name in feeds:
-                raise InvalidArgumentError(f"{model}: input {name!r} is given twice")
-            feeds[name] = value
-        result = client.infer(model, feeds, output or None, version, formats, timeout, shapes=shapes)
+    with remote.connect(Client) as client:
+        feeds = tensor_files.name_inputs(model, given, client.describe(model, version=version, timeout=timeout).inputs)
+        result = client.infer(model, feeds, output or None, version, formats, timeout, shapes=shapes, priority=priority)
 
     if save:
         tensor_files.write(save, result)
@@ -62,14 +49,6 @@ def infer(
         print(f"{name}: {signature(result.descriptors[name])}" + (f", saved in {save}" if save else ""))
         for line in () if save else _summarise(array):
             print(f"  {line}")
-
-
-def _only_input(model: str, argument: str, inputs: list[TensorDescriptor]) -> str:
-    candidates = [descriptor for descriptor in inputs if not descriptor.optional] or inputs
-    if len(candidates) != 1:
-        names = ", ".join(descriptor.tensor_name for descriptor in candidates) or "none"
-        raise InvalidArgumentError(f"{model}: say which input this is, as NAME={argument}; its inputs are {names}")
-    return candidates[0].tensor_name
 
 
 def _summarise(array: np.ndarray) -> list[str]:

@@ -5,82 +5,110 @@ import gc
 import logging
 import signal
 import sys
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 import uvloop
-from rich.console import Console
-from rich.logging import RichHandler
 
-from inferloom.cli import terminal
+from inferloom.cli import logs, terminal
 from inferloom.errors import UnavailableError
 from inferloom.rpc.access import Access
 from inferloom.rpc.inference import InferenceService
-from inferloom.rpc.server import Host, Server, join_address
-from inferloom.runtime import Options
+from inferloom.rpc.requests import Requests
+from inferloom.rpc.server import Listener, Server, join_address
+from inferloom.rpc.streams import Streams
+from inferloom.serving.admission import Admission, RequestLimits
+from inferloom.serving.catalogue import Catalogue
+from inferloom.serving.loading import Loader
 from inferloom.serving.metrics import Metrics
 from inferloom.serving.repository import Repository
-from inferloom.serving.sources import Source
+from inferloom.serving.settings import ModelSettings
+from inferloom.serving.sources import Place
+from inferloom.serving.upload_store import UploadStore
+from inferloom.serving.uploads import Uploads
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Settings:
-    host: Host
-    port: int
+    places: list[Place]
+    listener: Listener
     metrics_port: int
-    max_batch: int
-    options: Options
     access: Access
+    models: ModelSettings
+    requests: RequestLimits
+    max_upload_bytes: int
+    memory_limit: int | None
+    keep_uploads: Path | None
+    watch_interval: float | None
+    drain_timeout: float
+    log_format: logs.Format
+    log_requests: bool
 
 
-def run(settings: Settings, sources: list[Source]) -> None:
-    screen = terminal.console(stderr=True)
-    _start_logging(screen)
+def run(settings: Settings) -> None:
     # A load runs Python on another thread, and by default each step of each request would wait 5 ms behind it.
     sys.setswitchinterval(0.0005)
     # What has been imported lasts for ever, so collections need not pause requests to look at it.
     gc.freeze()
     with suppress(asyncio.CancelledError):
-        uvloop.run(_serve(settings, sources, screen))
+        uvloop.run(_serve(settings))
 
 
-async def _serve(settings: Settings, sources: list[Source], screen: Console) -> None:
+async def _serve(settings: Settings) -> None:
     """Ends by being cancelled, which a first signal does. A second one ends the process at once."""
     _cancel_on_signal()
-    metrics = Metrics()
-    repository = Repository(settings.options, settings.max_batch, metrics)
-    # A stream may have one batch running and the next one waiting.
-    server = Server(InferenceService(repository, settings.access, metrics, stream_window=2 * settings.max_batch))
+    screen = logs.start(settings.log_format)
+    metrics, store = Metrics(), UploadStore(settings.keep_uploads)
+    repository = Repository(Loader(settings.models), settings.memory_limit, metrics)
+    catalogue = Catalogue(settings.places, repository)
+    server = _assemble(settings, repository, store, metrics)
+    metrics_address = partial(join_address, settings.listener.host)
 
     async with AsyncExitStack() as stack:
+        stack.callback(store.close)
         stack.push_async_callback(repository.close)
-        port = await server.start(settings.host, settings.port)
+        store.recover()
+        address = await server.start(settings.listener)
         stack.push_async_callback(server.stop)
         try:
-            metrics_port = stack.enter_context(metrics.expose(str(settings.host), settings.metrics_port))
+            metrics_port = stack.enter_context(metrics.expose(str(settings.listener.host), settings.metrics_port))
         except OSError as error:
-            address = join_address(settings.host, settings.metrics_port)
             raise UnavailableError(
-                f"cannot serve metrics on {address}: {error.strerror}; choose another --metrics-port"
+                f"cannot serve metrics on {metrics_address(settings.metrics_port)}: {error.strerror}; "
+                "choose another --metrics-port"
             ) from None
 
-        with terminal.show_progress(screen) as progress_of:
-            await repository.start(sources, progress_of)
+        with terminal.show_progress(screen) if screen else nullcontext(logs.progress_of) as progress_of:
+            await catalogue.start(progress_of, watching=settings.watch_interval is not None)
         await server.mark_ready()
         if not settings.access.manage_is_open and settings.access.admin_token is None:
             _log.info("Clients cannot load or unload models, since no admin token is set")
-        _log.info(
-            "Serving on %s, with metrics at http://%s/metrics",
-            join_address(settings.host, port),
-            join_address(settings.host, metrics_port),
-        )
+        _log.info("Serving on %s, with metrics at http://%s/metrics", address, metrics_address(metrics_port))
         try:
-            await asyncio.Future()
+            async with asyncio.TaskGroup() as tasks:
+                if settings.watch_interval is not None:
+                    tasks.create_task(catalogue.watch(settings.watch_interval))
+                await repository.device_failed.wait()
+                await server.fail_health()
+                await asyncio.Future()
         finally:
             _log.info("Stopping")
-            await server.drain()
+            await server.drain(settings.drain_timeout)
+
+
+def _assemble(settings: Settings, repository: Repository, store: UploadStore, metrics: Metrics) -> Server:
+    stopping, batching = asyncio.Event(), settings.models.batching
+    admission = Admission(settings.requests, metrics, settings.log_requests)
+    uploads = Uploads(store, repository, settings.max_upload_bytes, evicted=settings.memory_limit is not None)
+    requests = Requests(repository, settings.access, admission)
+    # A stream may have one batch running and the next one waiting, but cannot fill a queue by itself.
+    streams = Streams(requests, admission, min(2 * batching.max_batch, batching.max_queue), stopping)
+    service = InferenceService(repository, uploads, settings.access, requests, streams)
+    return Server(service, settings.requests.max_message_bytes, stopping)
 
 
 def _cancel_on_signal() -> None:
@@ -95,11 +123,3 @@ def _cancel_on_signal() -> None:
 
     for number in signals:
         loop.add_signal_handler(number, stop)
-
-
-def _start_logging(screen: Console) -> None:
-    if screen.is_terminal:
-        logging.basicConfig(format="%(message)s", datefmt="%X", handlers=[RichHandler(console=screen, show_path=False)])
-    else:
-        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("inferloom").setLevel(logging.INFO)

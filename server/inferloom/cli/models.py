@@ -9,6 +9,7 @@ import typer
 from inferloom.cli import flags, terminal
 from inferloom.errors import InvalidArgumentError, NotFoundError
 from inferloom.serving import sources
+from inferloom_client import Client
 from inferloom_client.descriptors import UNKNOWN, Description, TensorDescriptor, signature, type_name
 
 
@@ -22,13 +23,13 @@ def load(
     ],
     on_server: Annotated[bool, flags.flag("--on-server", "Paths are the server's own, so upload nothing.")] = False,
     version: Annotated[int | None, flags.version_flag("The version to add or replace; by default the highest.")] = None,
-    server: flags.ServerAddress = flags.DEFAULT_SERVER,
-    token_file: flags.ClientTokenFile = None,
     as_json: flags.AsJson = False,
+    *,
+    remote: flags.Remote,
 ) -> None:
     """Load models into a running server."""
     plan = [entry for text in source for entry in _plan(text, on_server, version)]
-    with flags.connect(server, token_file) as client, terminal.show_progress(terminal.console(stderr=True)) as shown:
+    with remote.connect(Client) as client, terminal.show_progress(terminal.console(stderr=True)) as shown:
         loaded = {name: client.load(name, place, version=number, progress=shown(name)) for name, number, place in plan}
     if as_json:
         terminal.print_json([{"name": name, **_description_json(description)} for name, description in loaded.items()])
@@ -41,13 +42,16 @@ def load(
 def unload(
     model: flags.ModelName,
     version: Annotated[int | None, flags.version_flag("The version to unload; by default all.")] = None,
-    server: flags.ServerAddress = flags.DEFAULT_SERVER,
-    token_file: flags.ClientTokenFile = None,
+    delete_uploads: Annotated[
+        bool, flags.flag("--delete-uploads", "Also delete its files, if they are a kept upload.")
+    ] = False,
     as_json: flags.AsJson = False,
+    *,
+    remote: flags.Remote,
 ) -> None:
     """Stop serving a model."""
-    with flags.connect(server, token_file) as client:
-        client.unload(model, version=version)
+    with remote.connect(Client) as client:
+        client.unload(model, version=version, delete_uploads=delete_uploads)
     if as_json:
         terminal.print_json({"name": model, "version": version})
     else:
@@ -55,12 +59,12 @@ def unload(
 
 
 def list_models(
-    server: flags.ServerAddress = flags.DEFAULT_SERVER,
-    token_file: flags.ClientTokenFile = None,
     as_json: flags.AsJson = False,
+    *,
+    remote: flags.Remote,
 ) -> None:
     """List the models being served."""
-    with flags.connect(server, token_file) as client:
+    with remote.connect(Client) as client:
         models = client.list()
     if as_json:
         terminal.print_json([asdict(model) for model in models])
@@ -70,7 +74,7 @@ def list_models(
         rows = []
         for model in models:
             steps = ", ".join(f"{count} on {backend}" for backend, count in model.steps_by_backend.items())
-            rows.append((model.name, model.version, steps or "none"))
+            rows.append((model.name, model.version, (steps or "none") if model.loaded else "not in memory"))
         terminal.print_table(("Model", "Version", "Steps"), rows)
 
 
@@ -79,12 +83,12 @@ def describe(
     shape: flags.Shapes = None,
     format: flags.Formats = None,
     version: Annotated[int | None, flags.version_flag("The version to describe; by default the highest.")] = None,
-    server: flags.ServerAddress = flags.DEFAULT_SERVER,
-    token_file: flags.ClientTokenFile = None,
     as_json: flags.AsJson = False,
+    *,
+    remote: flags.Remote,
 ) -> None:
     """Show a model's inputs and outputs."""
-    with flags.connect(server, token_file) as client:
+    with remote.connect(Client) as client:
         description = client.describe(model, flags.parse_shapes(shape), flags.parse_formats(format), version=version)
     if as_json:
         terminal.print_json(_description_json(description))

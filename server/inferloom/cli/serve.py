@@ -1,13 +1,110 @@
 """`inferloom serve`: its flags, checked before anything slow begins."""
 
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from inferloom.cli.flags import ADMIN_TOKEN_VARIABLE, TOKEN_VARIABLE, flag, read_token
-from inferloom.errors import NotFoundError
+from inferloom.cli import logs
+from inferloom.cli.flags import ADMIN_TOKEN_VARIABLE, TOKEN_VARIABLE, flag, read_token, size_flag
+from inferloom.errors import InvalidArgumentError, NotFoundError
 from inferloom.serving import memory, sources
+from inferloom_client.codec import MAX_MESSAGE_BYTES
+
+
+@dataclass(frozen=True)
+class Listening:
+    host: Annotated[str, flag("--host", "The address to listen on, for gRPC and for metrics.")] = "127.0.0.1"
+    port: Annotated[int, flag("--port", "The gRPC port; 0 picks a free one.", min=0, max=65535)] = 8001
+    metrics_port: Annotated[
+        int, flag("--metrics-port", "The Prometheus port; 0 picks a free one.", min=0, max=65535)
+    ] = 8002
+    unix_socket: Annotated[Path | None, flag("--unix-socket", "Serve gRPC here, in place of the port.")] = None
+    tls_cert: Annotated[Path | None, flag("--tls-cert", "The server's PEM certificate chain.")] = None
+    tls_key: Annotated[Path | None, flag("--tls-key", "That certificate's key.")] = None
+    client_ca: Annotated[
+        Path | None, flag("--client-ca", "Accept only clients whose certificate this one vouches for.")
+    ] = None
+
+
+@dataclass(frozen=True)
+class Computing:
+    backends: Annotated[str, flag("--backends", "Back ends in order of preference, such as cpu,reference.")] = "auto"
+    precision: Annotated[str, flag("--precision", "The precision to compute in.")] = "fp32"
+    threads: Annotated[
+        int | None, flag("--threads", "Compute threads; by default one for each available core.", min=1)
+    ] = None
+    cache_dir: Annotated[Path | None, flag("--cache-dir", "Where compiled code is kept.")] = None
+
+
+@dataclass(frozen=True)
+class Batching:
+    max_batch: Annotated[int, flag("--max-batch", "The most requests that run together.", min=1)] = 32
+    max_batch_ms: Annotated[
+        float, flag("--max-batch-ms", "A batch takes no more requests once it should last this long.", min=0)
+    ] = 100
+    max_queue: Annotated[int, flag("--max-queue", "The most requests that wait for one model.", min=1)] = 256
+
+
+@dataclass(frozen=True)
+class LifeCycle:
+    watch: Annotated[bool, flag("--watch", "Follow changes to the served files and folders.")] = False
+    watch_interval: Annotated[float, flag("--watch-interval", "Seconds between looks at them.", min=0.01)] = 2
+    memory_limit: Annotated[
+        int | None, size_flag("--memory-limit", "Load models on first use, and hold no more weights than this.")
+    ] = None
+    keep_uploads: Annotated[
+        Path | None, flag("--keep-uploads", "Serve this folder too, and keep uploads in it.", metavar="FOLDER")
+    ] = None
+    drain_timeout: Annotated[
+        float, flag("--drain-timeout", "Seconds that accepted calls get to finish after SIGTERM.", min=0, max=1e6)
+    ] = 25
+
+
+@dataclass(frozen=True)
+class Permissions:
+    admin_token_file: Annotated[
+        Path | None,
+        flag("--admin-token-file", f"A file holding the token for managing models. Or set {ADMIN_TOKEN_VARIABLE}."),
+    ] = None
+    token_file: Annotated[
+        Path | None, flag("--token-file", f"A file holding the token for using models. Or set {TOKEN_VARIABLE}.")
+    ] = None
+    allow_folder: Annotated[
+        list[Path] | None,
+        flag("--allow-folder", "A folder whose files clients may load, besides those served. Repeatable."),
+    ] = None
+    allow_hub: Annotated[bool, flag("--allow-hub", "Let clients load hf:// sources.")] = False
+    allow_shared_memory: Annotated[
+        bool, flag("--allow-shared-memory", "Let clients on this host pass tensors through /dev/shm.")
+    ] = False
+
+
+@dataclass(frozen=True)
+class WireLimits:
+    max_message_bytes: Annotated[int, size_flag("--max-message-bytes", "The largest request.")] = 256 << 20
+    max_queued_bytes: Annotated[
+        int, size_flag("--max-queued-bytes", "The total size of the requests that are waiting or running.")
+    ] = 1 << 30
+    max_upload_bytes: Annotated[int, size_flag("--max-upload-bytes", "The largest upload.")] = 16 << 30
+    max_streams: Annotated[int, flag("--max-streams", "The most inference streams open at once.", min=0)] = 256
+
+
+@dataclass(frozen=True)
+class RuntimeLimits:
+    """Fields of the runtime's options, whose defaults hold for those left unset."""
+
+    max_layers: Annotated[int | None, flag("--max-layers", "The most layers in a model.", min=1)] = None
+    max_nesting: Annotated[
+        int | None, flag("--max-nesting", "How deep subgraphs and functions may lie inside each other.", min=1)
+    ] = None
+    max_request_bytes: Annotated[
+        int | None, size_flag("--max-request-bytes", "The memory that one request, or folding one constant, may take.")
+    ] = None
+    max_loop_iterations: Annotated[
+        int | None, flag("--max-loop-iterations", "The most times that a Loop goes round.", min=1)
+    ] = None
 
 
 def serve(
@@ -19,54 +116,78 @@ def serve(
             help="An ONNX file, a folder of models, hf://org/repo[@revision][/file.onnx], or NAME=SOURCE.",
         ),
     ] = None,
-    host: Annotated[str, flag("--host", "The address to listen on, for gRPC and for metrics.")] = "127.0.0.1",
-    port: Annotated[int, flag("--port", "The gRPC port; 0 picks a free one.", min=0, max=65535)] = 8001,
-    metrics_port: Annotated[
-        int, flag("--metrics-port", "The Prometheus port; 0 picks a free one.", min=0, max=65535)
-    ] = 8002,
-    backends: Annotated[str, flag("--backends", "Back ends in order of preference, such as cpu,reference.")] = "auto",
-    precision: Annotated[str, flag("--precision", "The precision to compute in.")] = "fp32",
-    threads: Annotated[
-        int | None, flag("--threads", "Compute threads; by default one for each available core.", min=1)
-    ] = None,
-    max_batch: Annotated[int, flag("--max-batch", "The most requests that run together.", min=1)] = 32,
-    cache_dir: Annotated[Path | None, flag("--cache-dir", "Where compiled code is kept.")] = None,
-    admin_token_file: Annotated[
-        Path | None,
-        flag("--admin-token-file", f"A file holding the token for managing models. Or set {ADMIN_TOKEN_VARIABLE}."),
-    ] = None,
-    token_file: Annotated[
-        Path | None, flag("--token-file", f"A file holding the token for using models. Or set {TOKEN_VARIABLE}.")
-    ] = None,
-    allow_folder: Annotated[
-        list[Path] | None,
-        flag("--allow-folder", "A folder whose files clients may load, besides those served. Repeatable."),
-    ] = None,
-    allow_hub: Annotated[bool, flag("--allow-hub", "Let clients load hf:// sources.")] = False,
+    *,
+    listening: Listening,
+    computing: Computing,
+    batching: Batching,
+    life: LifeCycle,
+    allowed: Permissions,
+    wire: WireLimits,
+    runtime: RuntimeLimits,
+    log_format: Annotated[
+        logs.Format, flag("--log-format", "auto is text on a terminal and JSON elsewhere.", case_sensitive=False)
+    ] = logs.Format.AUTO,
+    log_requests: Annotated[bool, flag("--log-requests", "Log every request, and not only failures.")] = False,
 ) -> None:
     """Serve models until stopped."""
     memory.keep_freed_blocks()
-    models = sources.expand(source or ())
-    for folder in allow_folder or ():
+    places = sources.parse(source or ())
+    kept = sources.absolute(life.keep_uploads) if life.keep_uploads else None
+    if kept:
+        _make_folder(kept)
+        places.append((None, kept))
+    sources.gather(places)
+    folders = [place for _, place in places if isinstance(place, Path) and place.is_dir()]
+    for folder in map(sources.absolute, allowed.allow_folder or ()):
         if not folder.is_dir():
             raise NotFoundError(f"--allow-folder {folder}: there is no such folder")
-    locations = (sources.locate(sources.split_name(text)[1]) for text in source or ())
-    served_folders = [place for place in locations if isinstance(place, Path) and place.is_dir()]
-    token, admin_token = read_token(token_file, TOKEN_VARIABLE), read_token(admin_token_file, ADMIN_TOKEN_VARIABLE)
+        folders.append(folder)
+    token = read_token(allowed.token_file, TOKEN_VARIABLE)
+    admin_token = read_token(allowed.admin_token_file, ADMIN_TOKEN_VARIABLE)
 
     from inferloom.cli import lifetime
     from inferloom.rpc.access import Access
-    from inferloom.rpc.server import resolve_host
+    from inferloom.rpc.server import Listener, read_credentials, resolve_host
     from inferloom.runtime import Options
+    from inferloom.serving.admission import RequestLimits
+    from inferloom.serving.batching import BatchLimits
+    from inferloom.serving.settings import ModelSettings
 
-    address = resolve_host(host)
-    preference = None if backends == "auto" else tuple(backends.replace(",", " ").split())
-    settings = lifetime.Settings(
-        host=address,
-        port=port,
-        metrics_port=metrics_port,
-        max_batch=max_batch,
-        options=Options(backends=preference, precision=precision, threads=threads, cache_dir=cache_dir),
-        access=Access(address.is_loopback, token, admin_token, (*served_folders, *(allow_folder or ())), allow_hub),
+    listener = Listener(
+        resolve_host(listening.host),
+        listening.port,
+        sources.absolute(listening.unix_socket) if listening.unix_socket else None,
+        read_credentials(listening.tls_cert, listening.tls_key, listening.client_ca),
     )
-    lifetime.run(settings, models)
+    options = Options(
+        backends=None if computing.backends == "auto" else tuple(computing.backends.replace(",", " ").split()),
+        precision=computing.precision,
+        threads=computing.threads,
+        cache_dir=sources.absolute(computing.cache_dir) if computing.cache_dir else None,
+        **{name: limit for name, limit in asdict(runtime).items() if limit is not None},
+    )
+    settings = lifetime.Settings(
+        places=places,
+        listener=listener,
+        metrics_port=listening.metrics_port,
+        access=Access(
+            listener.is_local, token, admin_token, tuple(folders), allowed.allow_hub, allowed.allow_shared_memory
+        ),
+        models=ModelSettings(options, BatchLimits(**asdict(batching))),
+        requests=RequestLimits(min(wire.max_message_bytes, MAX_MESSAGE_BYTES), wire.max_queued_bytes, wire.max_streams),
+        max_upload_bytes=wire.max_upload_bytes,
+        memory_limit=life.memory_limit,
+        keep_uploads=kept,
+        watch_interval=life.watch_interval if life.watch else None,
+        drain_timeout=life.drain_timeout,
+        log_format=log_format,
+        log_requests=log_requests,
+    )
+    lifetime.run(settings)
+
+
+def _make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InvalidArgumentError(f"--keep-uploads {folder}: cannot make the folder: {error.strerror}") from None

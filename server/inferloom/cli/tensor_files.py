@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from inferloom.errors import InvalidArgumentError, NotFoundError
+from inferloom_client.descriptors import TensorDescriptor
 
 _SUFFIXES = (".npy", ".npz", ".json")
 _STANDARD_INPUT = "-"
@@ -27,6 +28,23 @@ def read(argument: str) -> _Entries:
     if len(entries) != 1:
         raise InvalidArgumentError(f"{file} holds {len(entries)} tensors; give it without {name}=")
     return [(name, entries[0][1])]
+
+
+def read_all(arguments: list[str] | None) -> list[tuple[str, _Entries]]:
+    return [(argument, read(argument)) for argument in arguments or ()]
+
+
+def name_inputs(model: str, given: list[tuple[str, _Entries]], inputs: list[TensorDescriptor]) -> dict[str, object]:
+    """What `read_all` gave, by input name. A bare tensor is the model's only input."""
+    feeds: dict[str, object] = {}
+    for argument, entries in given:
+        for name, value in entries:
+            if name is None:
+                name = _only_input(model, argument, inputs)
+            if name in feeds:
+                raise InvalidArgumentError(f"{model}: input {name!r} is given twice")
+            feeds[name] = value
+    return feeds
 
 
 def check_writable(path: Path) -> None:
@@ -74,6 +92,14 @@ def to_standard_type(array: np.ndarray) -> np.ndarray:
     if array.dtype.type.__module__ == "numpy":
         return array
     return array.astype(np.int8 if "int" in array.dtype.name else np.float32)
+
+
+def _only_input(model: str, argument: str, inputs: list[TensorDescriptor]) -> str:
+    candidates = [descriptor for descriptor in inputs if not descriptor.optional] or inputs
+    if len(candidates) != 1:
+        names = ", ".join(descriptor.tensor_name for descriptor in candidates) or "none"
+        raise InvalidArgumentError(f"{model}: say which input this is, as NAME={argument}; its inputs are {names}")
+    return candidates[0].tensor_name
 
 
 def _to_npy_type(name: str, array: np.ndarray) -> np.ndarray:

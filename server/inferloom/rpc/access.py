@@ -1,7 +1,8 @@
 """Who may do what.
 
-*Use* is open unless a token is set. *Manage* needs the admin token; it is open only on loopback with no token of
-either kind set. Whatever the scope, a client may name only the folders and the hub that the operator allowed.
+*Use* is open unless a token is set. *Manage* needs the admin token; it is open only on loopback or a Unix socket with
+no token of either kind set. Whatever the scope, a client may name only the folders, the hub and the shared memory that
+the operator allowed.
 """
 
 import hmac
@@ -10,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from inferloom.errors import PermissionDeniedError, UnauthenticatedError
+from inferloom.errors import FailedPreconditionError, PermissionDeniedError, UnauthenticatedError
 from inferloom.serving.sources import HubFile
 
 Metadata = Iterable[tuple[str, str | bytes]]
@@ -20,15 +21,19 @@ Metadata = Iterable[tuple[str, str | bytes]]
 class Access:
     """The operator's rules. Each `require_` method returns, or raises an error that says what would be needed."""
 
-    loopback: bool
+    local: bool
     token: str | None = field(default=None, repr=False)
     admin_token: str | None = field(default=None, repr=False)
     folders: tuple[Path, ...] = ()
     hub: bool = False
+    shared_memory: bool = False
 
     @property
     def manage_is_open(self) -> bool:
-        return self.loopback and self.token is None and self.admin_token is None
+        return self.local and self.token is None and self.admin_token is None
+
+    def may_manage(self, metadata: Metadata) -> bool:
+        return self.manage_is_open or _matches(_bearer(metadata), self.admin_token)
 
     def require_use(self, metadata: Metadata) -> None:
         if self.token is None:
@@ -39,12 +44,12 @@ class Access:
 
     def require_manage(self, metadata: Metadata, action: str) -> None:
         """`action` begins the refusal: "loading a model"."""
-        given = _bearer(metadata)
-        if self.manage_is_open or _matches(given, self.admin_token):
+        if self.may_manage(metadata):
             return
         self.require_use(metadata)
+        given = _bearer(metadata)
         if self.admin_token is None:
-            reason = "has a token set" if self.loopback else "listens beyond loopback"
+            reason = "has a token set" if self.local else "listens beyond loopback"
             raise PermissionDeniedError(
                 f"{action} needs an admin token, since this server {reason}; "
                 "start it with --admin-token-file or INFERLOOM_ADMIN_TOKEN"
@@ -52,6 +57,11 @@ class Access:
         if _matches(given, self.token):
             raise PermissionDeniedError(f"{action} needs the admin token, not the ordinary one")
         raise UnauthenticatedError(f"{action} needs the admin token" + (", and this one is wrong" if given else ""))
+
+    def require_shared_memory(self, metadata: Metadata) -> None:
+        """A failed precondition, so that a client sends the request again without it."""
+        if not (self.shared_memory and self.may_manage(metadata)):
+            raise FailedPreconditionError("shared memory needs --allow-shared-memory and the manage scope")
 
     def require_location(self, name: str, location: Path | HubFile) -> None:
         """Refuses alike whether or not the file exists, so that a client learns nothing of the rest of the disk."""

@@ -4,37 +4,36 @@ Handlers take and give bytes, so that tensors are not copied, and so that a dama
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError, Message
 
-from inferloom.errors import InvalidArgumentError, ResourceExhaustedError
-from inferloom.rpc.access import Access, Metadata
-from inferloom.rpc.status import Context, answering_errors, explain
-from inferloom.serving import sources, uploads
-from inferloom.serving.metrics import Metrics
+from inferloom.errors import InvalidArgumentError
+from inferloom.rpc.access import Access
+from inferloom.rpc.reading import metadata_of, parse, version_of
+from inferloom.rpc.requests import Requests
+from inferloom.rpc.status import Context, answering_errors
+from inferloom.rpc.streams import Streams
+from inferloom.serving import sources
 from inferloom.serving.model import Model
 from inferloom.serving.repository import Repository
-from inferloom_client import codec
+from inferloom.serving.uploads import Uploads
 from inferloom_client.messages import write_description
 from inferloom_client.v1 import inference_pb2 as messages
 
 SERVICE_NAME = messages.DESCRIPTOR.services_by_name["InferenceService"].full_name
 
-_Message = TypeVar("_Message", bound=Message)
-
 
 class InferenceService:
-    """`stream_window` is how many of a stream's requests may be unanswered before it is no longer read."""
-
-    def __init__(self, repository: Repository, access: Access, metrics: Metrics, stream_window: int) -> None:
+    def __init__(
+        self, repository: Repository, uploads: Uploads, access: Access, requests: Requests, streams: Streams
+    ) -> None:
         self._repository = repository
+        self._uploads = uploads
         self._access = access
-        self._metrics = metrics
-        self._stream_window = stream_window
+        self._requests = requests
+        self._streams = streams
 
     def handlers(self) -> dict[str, grpc.RpcMethodHandler]:
         return {
@@ -48,23 +47,31 @@ class InferenceService:
         }
 
     async def _load(self, buffer: bytes, context: Context) -> None:
-        self._access.require_manage(_metadata(context), "loading a model")
-        request = _parse(messages.LoadRequest, buffer)
+        self._access.require_manage(metadata_of(context), "loading a model")
+        request = parse(messages.LoadRequest, buffer)
         name, location = sources.check_name(request.model), sources.locate(request.source)
 
         def find_allowed() -> list[sources.Source]:
             self._access.require_location(name, location)
-            found = sources.find_model(name, _version(request), location)
+            found = sources.find_model(name, version_of(request), location)
             for source in found:
                 self._access.require_location(name, source.location)
             return found
 
         found = await asyncio.to_thread(find_allowed)
-        await _narrate(context, messages.LoadResponse, lambda progress: self._repository.load(found, progress))
+
+        async def load(progress: sources.Progress) -> Model:
+            highest, *lower = sorted(found, key=sources.number, reverse=True)
+            model = await self._repository.load(highest, progress)
+            for source in lower:
+                await self._repository.load(source, progress)
+            return model
+
+        await _narrate(context, messages.LoadResponse, load)
 
     async def _upload(self, buffers: AsyncIterator[bytes], context: Context) -> None:
-        self._access.require_manage(_metadata(context), "uploading a model")
-        parts = (_parse(messages.UploadRequest, buffer) async for buffer in buffers)
+        self._access.require_manage(metadata_of(context), "uploading a model")
+        parts = (parse(messages.UploadRequest, buffer) async for buffer in buffers)
         first = await anext(parts, None)
         if first is None or not first.HasField("header"):
             raise InvalidArgumentError("an upload begins with its header")
@@ -78,79 +85,44 @@ class InferenceService:
                 yield part.chunk
 
         async def load(progress: sources.Progress) -> Model:
-            async with uploads.receive(name, header.size_in_bytes, external_files, chunks(), progress) as file:
-                return await self._repository.load([sources.Source(name, _version(header), file)], progress)
+            size = header.size_in_bytes
+            return await self._uploads.load(name, version_of(header), size, external_files, chunks(), progress)
 
         await _narrate(context, messages.UploadResponse, load)
 
     async def _unload(self, buffer: bytes, context: Context) -> bytes:
-        self._access.require_manage(_metadata(context), "unloading a model")
-        request = _parse(messages.UnloadRequest, buffer)
-        await self._repository.unload(request.model, _version(request))
+        self._access.require_manage(metadata_of(context), "unloading a model")
+        request = parse(messages.UnloadRequest, buffer)
+        await self._uploads.unload(request.model, version_of(request), request.delete_uploads)
         return messages.UnloadResponse().SerializeToString()
 
     async def _list(self, buffer: bytes, context: Context) -> bytes:
-        self._access.require_use(_metadata(context))
-        return messages.ListResponse(models=map(_info, await self._repository.list_models())).SerializeToString()
+        self._access.require_use(metadata_of(context))
+        infos = (
+            _info(entry.model) if entry.model else messages.ModelInfo(name=entry.name, version=entry.version)
+            for entry in await self._repository.list_entries()
+        )
+        return messages.ListResponse(models=infos).SerializeToString()
 
     async def _describe(self, buffer: bytes, context: Context) -> bytes:
-        self._access.require_use(_metadata(context))
-        request = _parse(messages.DescribeRequest, buffer)
-        model = await self._repository.find(request.model, _version(request))
+        self._access.require_use(metadata_of(context))
+        request = parse(messages.DescribeRequest, buffer)
+        model = await self._repository.find(request.model, version_of(request))
         shapes = {name: tuple(shape.sizes) for name, shape in request.shapes.items()}
         description = await model.describe(shapes, {name: text for name, text in request.formats.items() if text})
-        return messages.DescribeResponse(description=write_description(_info(model), description)).SerializeToString()
+        return messages.DescribeResponse(
+            description=write_description(_info(model), description),
+            shared_memory=self._access.shared_memory and self._access.may_manage(metadata_of(context)),
+        ).SerializeToString()
 
     async def _infer(self, buffer: bytes, context: Context) -> bytes:
-        return await self._run(buffer, _metadata(context), messages.InferResponse())
+        return await self._requests.answer(
+            buffer, metadata_of(context), messages.InferResponse(), context.time_remaining()
+        )
 
     async def _infer_stream(self, buffers: AsyncIterator[bytes], context: Context) -> None:
-        metadata = _metadata(context)
-        self._access.require_use(metadata)
-        unanswered: asyncio.Queue[Awaitable[bytes] | None] = asyncio.Queue(self._stream_window)
-
-        async def answer(buffer: bytes) -> bytes:
-            reply = messages.InferResponse()
-            try:
-                return await self._run(buffer, metadata, reply)
-            except Exception as error:
-                code, reply.error.message = explain(error)
-                reply.error.code = code.value[0]
-                return reply.SerializeToString()
-
-        async def read(tasks: asyncio.TaskGroup) -> None:
-            async for buffer in buffers:
-                await unanswered.put(tasks.create_task(answer(buffer)))
-            await unanswered.put(None)
-
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(read(tasks))
-            while reply := await unanswered.get():
-                await context.write(await reply)
-
-    async def _run(self, buffer: bytes, metadata: Metadata, reply: messages.InferResponse) -> bytes:
-        """Fills in `reply` as it learns, so that a stream can say which request an error belongs to."""
-        with self._metrics.count_request() as tally:
-            self._access.require_use(metadata)
-            with _decoding(messages.InferRequest):
-                request, payloads = codec.parse(messages.InferRequest, "inputs", buffer)
-            reply.model, reply.id = request.model, request.id
-            model = await self._repository.find(request.model, _version(request))
-            reply.version, tally.model = model.version, model.metrics
-
-            if inner := [name for name in request.outputs if name not in model.outputs]:
-                action = f"{model.name}: {inner[0]!r} is not among the outputs ({', '.join(model.outputs)}), and "
-                self._access.require_manage(metadata, action + "reading an inner tensor")
-            try:
-                inputs = codec.read_tensors(request.inputs, payloads)
-            except ValueError as error:
-                raise InvalidArgumentError(f"{model.name}: input {error}") from None
-
-            outputs = await model.infer(inputs, request.outputs, request.output_formats)
-            try:
-                return codec.serialize(reply, "outputs", outputs)
-            except OverflowError as error:
-                raise ResourceExhaustedError(f"{model.name}: {error}") from None
+        self._access.require_use(metadata_of(context))
+        await self._streams.serve(buffers, context)
 
 
 async def _narrate(
@@ -175,26 +147,7 @@ async def _narrate(
     await context.write(reply_type(loaded=write_description(_info(model), model.description)).SerializeToString())
 
 
-def _parse(message_type: type[_Message], buffer: bytes) -> _Message:
-    with _decoding(message_type):
-        return message_type.FromString(buffer)
-
-
-@contextmanager
-def _decoding(message_type: type[Message]) -> Iterator[None]:
-    try:
-        yield
-    except DecodeError:
-        raise InvalidArgumentError(f"the message is not a valid {message_type.DESCRIPTOR.full_name}") from None
-
-
-def _metadata(context: Context) -> Metadata:
-    return context.invocation_metadata() or ()
-
-
-def _version(request: Any) -> int | None:
-    return request.version if request.HasField("version") else None
-
-
 def _info(model: Model) -> messages.ModelInfo:
-    return messages.ModelInfo(name=model.name, version=model.version, steps_by_backend=model.steps_by_backend)
+    return messages.ModelInfo(
+        name=model.name, version=model.version, steps_by_backend=model.steps_by_backend, loaded=True
+    )

@@ -1,7 +1,12 @@
 """The gRPC server: the inference service, with standard health and reflection, on one address."""
 
+import asyncio
 import ipaddress
 import socket
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -9,13 +14,44 @@ from grpc_reflection.v1alpha import reflection
 
 from inferloom.errors import InvalidArgumentError, UnavailableError
 from inferloom.rpc.inference import SERVICE_NAME, InferenceService
+from inferloom.rpc.streams import unless_stopping
 from inferloom_client.codec import GRPC_OPTIONS
+from inferloom_client.pem import read_pem_files
 
-# By default a second server on the same port starts happily and takes half of the first one's connections.
-_OPTIONS = (*GRPC_OPTIONS, ("grpc.so_reuseport", 0))
-_GRACE_SECONDS = 25
+_OPTIONS = dict(GRPC_OPTIONS) | {
+    # By default a second server on the same port starts happily and takes half of the first one's connections.
+    "grpc.so_reuseport": 0,
+    # Frees the streams of a client whose machine has gone without a word.
+    "grpc.keepalive_time_ms": 120_000,
+}
 
 Host = ipaddress.IPv4Address | ipaddress.IPv6Address
+
+
+@dataclass(frozen=True)
+class Listener:
+    """With a `unix_socket`, gRPC listens there and not on the host."""
+
+    host: Host
+    port: int
+    unix_socket: Path | None
+    credentials: grpc.ServerCredentials | None
+
+    @property
+    def is_local(self) -> bool:
+        return self.unix_socket is not None or self.host.is_loopback
+
+
+def read_credentials(cert: Path | None, key: Path | None, client_ca: Path | None) -> grpc.ServerCredentials | None:
+    if not (cert or key or client_ca):
+        return None
+    if not (cert and key):
+        raise InvalidArgumentError("TLS needs both --tls-cert and --tls-key")
+    try:
+        roots, *pair = read_pem_files(client_ca, key, cert)
+    except ValueError as error:
+        raise InvalidArgumentError(str(error)) from None
+    return grpc.ssl_server_credentials([(pair[0] or b"", pair[1] or b"")], roots, require_client_auth=bool(roots))
 
 
 def resolve_host(name: str) -> Host:
@@ -32,33 +68,50 @@ def join_address(host: Host, port: int) -> str:
 
 
 class Server:
-    """Health needs no token, and says NOT_SERVING before `mark_ready` and after `drain`."""
+    """Health needs no token, and says NOT_SERVING before `mark_ready` and after `fail_health` or `drain`.
 
-    def __init__(self, service: InferenceService) -> None:
-        self._server = grpc.aio.server(options=_OPTIONS)
-        self._health = health.aio.HealthServicer()
+    `drain` sets `stopping`, on which streams that would otherwise stay open end.
+    """
+
+    def __init__(self, service: InferenceService, max_message_bytes: int, stopping: asyncio.Event) -> None:
+        options = _OPTIONS | {"grpc.max_receive_message_length": max_message_bytes}
+        self._server = grpc.aio.server(options=list(options.items()))
+        self._stopping = stopping
+        self._health = _Health(stopping)
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, service.handlers())])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
 
-    async def start(self, host: Host, port: int) -> int:
-        """Returns the port, which the system picks if `port` is 0."""
-        address = join_address(host, port)
+    async def start(self, listener: Listener) -> str:
+        """Returns the address, whose port the system picks if it was 0."""
+        if path := listener.unix_socket:
+            address, advice = f"unix:{quote(str(path))}", "its folder must exist, and its path be under 108 bytes"
+            _refuse_if_answered(path)
+        else:
+            address, advice = join_address(listener.host, listener.port), "if it is in use, choose another --port"
         try:
-            port = self._server.add_insecure_port(address)
+            if listener.credentials:
+                port = self._server.add_secure_port(address, listener.credentials)
+            else:
+                port = self._server.add_insecure_port(address)
         except RuntimeError:
-            raise UnavailableError(f"cannot listen on {address}; if it is in use, choose another --port") from None
+            raise UnavailableError(f"cannot listen on {address}; {advice}") from None
         await self._set_health(health_pb2.HealthCheckResponse.NOT_SERVING)
         await self._server.start()
-        return port
+        return address if path else join_address(listener.host, port)
 
     async def mark_ready(self) -> None:
         await self._set_health(health_pb2.HealthCheckResponse.SERVING)
 
-    async def drain(self) -> None:
-        """Refuse new calls, and give those already accepted some time to finish."""
+    async def fail_health(self) -> None:
+        """For good."""
         await self._health.enter_graceful_shutdown()
-        await self._server.stop(_GRACE_SECONDS)
+
+    async def drain(self, seconds: float) -> None:
+        """Refuse new calls, and give those already accepted that long to finish."""
+        await self.fail_health()
+        self._stopping.set()
+        await self._server.stop(seconds)
 
     async def stop(self) -> None:
         """Cancel whatever calls are left."""
@@ -67,3 +120,24 @@ class Server:
     async def _set_health(self, status: int) -> None:
         for service in ("", SERVICE_NAME):
             await self._health.set(service, status)
+
+
+class _Health(health.aio.HealthServicer):
+    """A watch never ends by itself, and would hold up the drain."""
+
+    def __init__(self, stopping: asyncio.Event) -> None:
+        super().__init__()
+        self._stopping = stopping
+
+    async def Watch(self, request: Any, context: Any) -> None:
+        await unless_stopping(super().Watch(request, context), self._stopping)
+
+
+def _refuse_if_answered(path: Path) -> None:
+    """gRPC replaces a socket file, which is right only if it was left by a server that has gone."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        try:
+            probe.connect(str(path))
+        except OSError:
+            return
+    raise UnavailableError(f"another server is listening on {path}; choose another --unix-socket")

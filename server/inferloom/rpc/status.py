@@ -7,16 +7,22 @@ from urllib.parse import quote
 
 import grpc
 
-from inferloom.errors import Error, status_of
+from inferloom.errors import Error, UnavailableError, status_of
+from inferloom_client.codec import RETRY_PUSHBACK
 
 _log = logging.getLogger(__name__)
 
 # A status travels in a header, percent-encoded. Clients drop one above 8 KiB, and the code with it.
 _MAX_MESSAGE_BYTES = 6000
 _UNESCAPED = bytes(range(0x20, 0x7F)).replace(b"%", b"")
+_PUSHBACK = ((RETRY_PUSHBACK, "100"),)
 
 Context: TypeAlias = grpc.aio.ServicerContext[bytes, bytes]
 _Result = TypeVar("_Result")
+
+
+class StoppingError(UnavailableError):
+    """Unlike other refusals, it is worth trying again at once, since another server may answer."""
 
 
 def explain(error: Exception) -> tuple[grpc.StatusCode, str]:
@@ -41,7 +47,8 @@ def answering_errors(
             return await handler(request, context)
         except Exception as error:
             code, message = explain(error)
-        await context.abort(code, message)
+            is_busy = code == grpc.StatusCode.UNAVAILABLE and not isinstance(error, StoppingError)
+        await context.abort(code, message, _PUSHBACK if is_busy else ())
 
     return handle
 

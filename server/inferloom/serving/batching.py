@@ -1,17 +1,19 @@
 """A model's queue. It never waits for company: an idle model runs a request at once, and a busy one takes whatever
 arrived meanwhile as its next batch.
 
-Requests are submitted and awaited on one event loop, and run on the queue's own thread.
+Requests are submitted and awaited on one event loop, and run on the queue's own thread. With a thread each, models
+share the cores step by step, and a long run of one does not hold up another.
 """
 
 import asyncio
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
 
-from inferloom.errors import UnavailableError
+from inferloom.errors import DeadlineExceededError, UnavailableError
+from inferloom.serving.backlog import Backlog
 from inferloom.serving.metrics import ModelMetrics
 
 
@@ -22,42 +24,68 @@ class Cancellable(Protocol):
 _Request = TypeVar("_Request", bound=Cancellable)
 
 
-class _Entry(NamedTuple, Generic[_Request]):
+@dataclass(frozen=True)
+class BatchLimits:
+    max_batch: int
+    max_batch_ms: float
+    max_queue: int
+
+
+@dataclass(slots=True)
+class _Entry(Generic[_Request]):
     finished: asyncio.Future[None]
     request: _Request
     arrival: float
+    deadline: float
+    failure: Exception | None = None
 
 
 class BatchQueue(Generic[_Request]):
-    """Hands batches of up to `max_batch` requests, oldest first, to `run_batch`, which blocks until they are done."""
+    """Hands batches to `run_batch`, which blocks until they are done."""
 
-    def __init__(self, run_batch: Callable[[Sequence[_Request]], None], max_batch: int, metrics: ModelMetrics) -> None:
+    def __init__(
+        self, name: str, run_batch: Callable[[Sequence[_Request]], None], limits: BatchLimits, metrics: ModelMetrics
+    ) -> None:
+        self._name = name
         self._run_batch = run_batch
-        self._max_batch = max_batch
+        self._max_queue = limits.max_queue
         self._metrics = metrics
         self._loop = asyncio.get_running_loop()
         self._changed = threading.Condition()
-        self._waiting: OrderedDict[asyncio.Future[None], _Entry[_Request]] = OrderedDict()
+        self._waiting: Backlog[_Entry[_Request]] = Backlog(limits.max_batch, limits.max_batch_ms / 1000)
         self._closed = False
         self._drained = asyncio.Event()
         self._thread = threading.Thread(target=self._work, name="inferloom-queue", daemon=True)
         self._thread.start()
 
-    async def run(self, request: _Request) -> None:
-        """Returns once the request has run. If the caller is cancelled, it is dropped, or stopped if it has begun."""
-        finished = self._loop.create_future()
+    async def run(self, request: _Request, elements: int, priority: int, deadline: float) -> None:
+        """Returns once the request has run. If the caller is cancelled, it is dropped, or stopped if it has begun.
+
+        It does not begin after `deadline`, on the monotonic clock.
+        """
+        entry = _Entry(self._loop.create_future(), request, time.monotonic(), deadline)
         with self._changed:
             if self._closed:
-                raise UnavailableError("the model has just been unloaded")
-            self._waiting[finished] = _Entry(finished, request, time.perf_counter())
+                raise UnavailableError(f"{self._name}: the model has just been unloaded")
+            if len(self._waiting) >= self._max_queue:
+                raise queue_is_full(self._name, self._max_queue)
+            ticket = self._waiting.add(entry, elements, priority)
+            self._metrics.queue_depth.inc()
             self._changed.notify()
         try:
-            await finished
+            await entry.finished
         except asyncio.CancelledError:
             with self._changed:
-                self._waiting.pop(finished, None)
+                if self._waiting.withdraw(ticket):
+                    self._metrics.queue_depth.dec()
             request.cancel()
             raise
+        try:
+            if entry.failure:
+                raise entry.failure
+        finally:
+            # The traceback holds this frame, which would tie the request's tensors into a cycle.
+            entry.failure = None
 
     async def close(self) -> None:
         """Refuse new requests, and wait for the accepted ones and the thread to end."""
@@ -76,27 +104,43 @@ class BatchQueue(Generic[_Request]):
         """A function of its own so that an idle thread holds no tensors of the last batch."""
         with self._changed:
             self._changed.wait_for(lambda: self._waiting or self._closed)
-            batch = [self._waiting.popitem(last=False)[1] for _ in range(min(len(self._waiting), self._max_batch))]
-        if not batch:
-            return False
+            taken = self._waiting.take()
+            self._metrics.queue_depth.dec(len(taken))
+        start, batch, work = time.monotonic(), [], 0
+        for ticket, entry in taken.items():
+            if start < entry.deadline:
+                batch.append(entry)
+                work += ticket.work
+            else:
+                entry.failure = DeadlineExceededError(f"{self._name}: the request's time ran out while it waited")
+        seconds = 0.0
+        if batch:
+            self._run_apart_if_need_be(batch)
+            seconds = time.monotonic() - start
+            self._waiting.learn(work, seconds)
+        waits = [start - entry.arrival for entry in batch]
+        self._loop.call_soon_threadsafe(self._finish, list(taken.values()), waits, seconds)
+        return bool(taken)
 
-        start, failure = time.perf_counter(), None
+    def _run_apart_if_need_be(self, batch: list[_Entry[_Request]]) -> None:
+        """An exception belongs to no request in particular, so each then runs alone to find whose it is."""
         try:
             self._run_batch([entry.request for entry in batch])
+            return
         except Exception as error:
-            failure = error
-        waits = [start - entry.arrival for entry in batch]
-        self._loop.call_soon_threadsafe(self._finish, batch, failure, waits, time.perf_counter() - start)
-        return True
-
-    def _finish(
-        self, batch: list[_Entry[_Request]], failure: Exception | None, waits: list[float], seconds: float
-    ) -> None:
+            if len(batch) == 1:
+                batch[0].failure = error
+                return
         for entry in batch:
-            if entry.finished.cancelled():
-                continue
-            if failure:
-                entry.finished.set_exception(failure)
-            else:
+            self._run_apart_if_need_be([entry])
+
+    def _finish(self, entries: list[_Entry[_Request]], waits: list[float], seconds: float) -> None:
+        for entry in entries:
+            if not entry.finished.cancelled():
                 entry.finished.set_result(None)
-        self._metrics.record_batch(waits, seconds)
+        if waits:
+            self._metrics.record_batch(waits, seconds)
+
+
+def queue_is_full(name: str, limit: int) -> UnavailableError:
+    return UnavailableError(f"{name}: the queue is full, with {limit} requests waiting (--max-queue); try again later")

@@ -1,6 +1,6 @@
 """Every Prometheus metric of the server.
 
-No label value comes from a request. A model's series exist while it is loaded, and a request that reached no model
+No label value comes from a request. A model's series exist while it is served, and a request that reached no model
 is counted under model="".
 """
 
@@ -8,7 +8,7 @@ import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from typing import Any
 
 from prometheus_client import (
     CollectorRegistry,
@@ -25,6 +25,8 @@ from inferloom.errors import status_of
 OUTCOMES = (
     "ok",
     "cancelled",
+    "deadline_exceeded",
+    "failed_precondition",
     "internal",
     "invalid_argument",
     "not_found",
@@ -46,34 +48,45 @@ class Metrics:
 
     def __init__(self) -> None:
         disable_created_metrics()
-        self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self._per_model: list[Any] = []
 
-        def histogram(name: str, text: str, buckets: tuple[float, ...] = _SECONDS) -> Histogram:
-            return Histogram(name, text, _MODEL, buckets=buckets, registry=registry)
+        def define(kind: Any, name: str, text: str, labels: tuple[str, ...] = (), **options: Any) -> Any:
+            family = kind(f"inferloom_{name}", text, labels, registry=self.registry, **options)
+            if labels == _MODEL:
+                self._per_model.append(family)
+            return family
 
-        self.requests = Counter(
-            "inferloom_requests_total", "Inference requests that have ended.", (*_MODEL, "outcome"), registry=registry
+        def duration(name: str, text: str) -> Histogram:
+            return define(Histogram, f"{name}_duration_seconds", text, _MODEL, buckets=_SECONDS)
+
+        self.requests = define(Counter, "requests_total", "Inference requests that have ended.", (*_MODEL, "outcome"))
+        self.request_duration = duration(
+            "request", "Time from a successful request's arrival until its reply is ready."
         )
-        self.request_duration = histogram(
-            "inferloom_request_duration_seconds", "Time from a successful request's arrival until its reply is ready."
+        self.request_bytes = define(Counter, "request_bytes_total", "Bytes of requests, shared memory too.", _MODEL)
+        self.response_bytes = define(Counter, "response_bytes_total", "Bytes of replies, shared memory too.", _MODEL)
+        self.shared_bytes = define(Counter, "shared_memory_bytes_total", "Bytes that went through shared memory.")
+
+        self.queue_duration = duration("queue", "Time a request waited for its batch.")
+        self.queue_depth = define(Gauge, "queue_depth", "Requests waiting for a batch.", _MODEL)
+        self.queued_bytes = define(Gauge, "queued_bytes", "Bytes of the requests that are waiting or running.")
+        self.open_streams = define(Gauge, "open_streams", "Inference streams that are open.")
+        self.batch_duration = duration("batch", "Time a batch took to compute.")
+        self.batch_size = define(Histogram, "batch_size", "Requests in a batch.", _MODEL, buckets=_BATCH_SIZES)
+
+        self.models = define(Gauge, "models_loaded", "Model versions in memory.")
+        self.model_memory = define(Gauge, "model_memory_bytes", "Bytes of weights that a model holds.", _MODEL)
+        self.model_load_duration = define(
+            Gauge, "model_load_duration_seconds", "Time taken by a model's latest load.", _MODEL
         )
-        self.queue_duration = histogram("inferloom_queue_duration_seconds", "Time a request waited for its batch.")
-        self.batch_duration = histogram("inferloom_batch_duration_seconds", "Time a batch took to run.")
-        self.batch_size = histogram("inferloom_batch_size", "Requests in a batch.", _BATCH_SIZES)
-        self.model_load_duration = Gauge(
-            "inferloom_model_load_duration_seconds",
-            "Time taken to fetch, read and compile a model that is being served.",
-            _MODEL,
-            registry=registry,
+        self.evictions = define(Counter, "evictions_total", "Times a model was unloaded to make room.", _MODEL)
+        self._loads = _series_by_outcome(define(Counter, "loads_total", "Loads that have ended.", ("outcome",)))
+        self._load_duration = define(
+            Histogram, "load_duration_seconds", "Time a successful load took.", buckets=_LOAD_SECONDS
         )
-        self.models = Gauge("inferloom_models_loaded", "Model versions being served.", registry=registry)
-        self._loads = Counter("inferloom_loads_total", "Loads that have ended.", ("outcome",), registry=registry)
-        self._load_duration = Histogram(
-            "inferloom_load_duration_seconds", "Time a successful load took.", buckets=_LOAD_SECONDS, registry=registry
-        )
-        self._unrouted = _series_by_outcome(self.requests, "", "")
-        self._load_outcomes = _series_by_outcome(self._loads)
+        self.unrouted = _series_by_outcome(self.requests, "", "")
 
     @contextmanager
     def expose(self, host: str, port: int) -> Iterator[int]:
@@ -86,42 +99,40 @@ class Metrics:
             server.server_close()
 
     @contextmanager
-    def count_request(self) -> Iterator["Tally"]:
-        """Counts the request that the block handles, by the way that the block ends."""
-        tally, start = Tally(), time.perf_counter()
-        try:
-            yield tally
-        except BaseException as error:
-            (tally.model.requests if tally.model else self._unrouted)[_outcome(error)].inc()
-            raise
-        if tally.model:
-            tally.model.requests["ok"].inc()
-            tally.model.request_duration.observe(time.perf_counter() - start)
-
-    @contextmanager
     def count_load(self) -> Iterator[None]:
         start = time.perf_counter()
         try:
             yield
         except BaseException as error:
-            self._load_outcomes[_outcome(error)].inc()
+            self._loads[outcome_of(error)].inc()
             raise
-        self._load_outcomes["ok"].inc()
+        self._loads["ok"].inc()
         self._load_duration.observe(time.perf_counter() - start)
+
+    def remove(self, name: str, version: int) -> None:
+        """Stop showing a model's series. Those who hold them may go on using them."""
+        for outcome in OUTCOMES:
+            self.requests.remove(name, version, outcome)
+        for family in self._per_model:
+            family.remove(name, version)
 
 
 class ModelMetrics:
-    """The series of one model version. A reload carries them on; after `remove` they still work but are not shown."""
+    """The series of one model version. They carry on through reloads and evictions."""
 
-    def __init__(self, metrics: Metrics, name: str, version: int, load_seconds: float) -> None:
-        self._metrics = metrics
-        self._labels = labels = (name, str(version))
+    def __init__(self, metrics: Metrics, name: str, version: int) -> None:
+        labels = (name, str(version))
         self.requests = _series_by_outcome(metrics.requests, *labels)
         self.request_duration = metrics.request_duration.labels(*labels)
+        self.request_bytes = metrics.request_bytes.labels(*labels)
+        self.response_bytes = metrics.response_bytes.labels(*labels)
+        self.queue_depth = metrics.queue_depth.labels(*labels)
+        self.memory = metrics.model_memory.labels(*labels)
+        self.load_duration = metrics.model_load_duration.labels(*labels)
+        self.evictions = metrics.evictions.labels(*labels)
         self._queue_duration = metrics.queue_duration.labels(*labels)
         self._batch_duration = metrics.batch_duration.labels(*labels)
         self._batch_size = metrics.batch_size.labels(*labels)
-        metrics.model_load_duration.labels(*labels).set(load_seconds)
 
     def record_batch(self, waits: list[float], seconds: float) -> None:
         for wait in waits:
@@ -129,27 +140,12 @@ class ModelMetrics:
         self._batch_duration.observe(seconds)
         self._batch_size.observe(len(waits))
 
-    def remove(self) -> None:
-        metrics = self._metrics
-        for outcome in OUTCOMES:
-            metrics.requests.remove(*self._labels, outcome)
-        for family in (metrics.request_duration, metrics.queue_duration, metrics.batch_duration, metrics.batch_size):
-            family.remove(*self._labels)
-        metrics.model_load_duration.remove(*self._labels)
 
-
-@dataclass
-class Tally:
-    """Set `model` as soon as it is known which one a request is for."""
-
-    model: ModelMetrics | None = None
+def outcome_of(error: BaseException) -> str:
+    outcome = "cancelled" if isinstance(error, asyncio.CancelledError) else status_of(error).lower()
+    return outcome if outcome in OUTCOMES else "internal"
 
 
 def _series_by_outcome(counter: Counter, *labels: str) -> dict[str, Counter]:
     """All start at zero, since Prometheus sees no increase in a series that first appears at one."""
     return {outcome: counter.labels(*labels, outcome) for outcome in OUTCOMES}
-
-
-def _outcome(error: BaseException) -> str:
-    outcome = "cancelled" if isinstance(error, asyncio.CancelledError) else status_of(error).lower()
-    return outcome if outcome in OUTCOMES else "internal"

@@ -9,7 +9,7 @@ import numpy as np
 
 from inferloom.errors import InvalidArgumentError
 from inferloom.runtime import Engine
-from inferloom.serving.batching import BatchQueue
+from inferloom.serving.batching import BatchLimits, BatchQueue
 from inferloom.serving.metrics import ModelMetrics
 from inferloom_client.codec import Tensor, check_shape, describe_array
 from inferloom_client.descriptors import Description
@@ -19,7 +19,7 @@ from inferloom_client.formats import pack, unpack
 class Model:
     """Lives on the event loop. A request that has begun keeps its model alive, and finishes even if it is replaced."""
 
-    def __init__(self, name: str, version: int, engine: Engine, max_batch: int, metrics: ModelMetrics) -> None:
+    def __init__(self, name: str, version: int, engine: Engine, limits: BatchLimits, metrics: ModelMetrics) -> None:
         self.name = name
         self.version = version
         self.metrics = metrics
@@ -27,7 +27,7 @@ class Model:
         self.outputs = {descriptor.tensor_name: descriptor for descriptor in self.description.outputs}
         self.steps_by_backend = Counter(step.backend for step in engine.steps)
         self._engine = engine
-        self._queue = BatchQueue(engine.run, max_batch, metrics)
+        self._queue = BatchQueue(name, engine.run, limits, metrics)
 
     async def describe(self, shapes: Mapping[str, tuple[int, ...]], formats: Mapping[str, str]) -> Description:
         if not shapes and not formats:
@@ -40,7 +40,12 @@ class Model:
         return await asyncio.to_thread(self._engine.describe, shapes, formats)
 
     async def infer(
-        self, inputs: Mapping[str, Tensor], outputs: Sequence[str], formats: Mapping[str, str]
+        self,
+        inputs: Mapping[str, Tensor],
+        outputs: Sequence[str],
+        formats: Mapping[str, str],
+        priority: int,
+        deadline: float,
     ) -> list[Tensor]:
         """The `outputs`, or all declared ones if there are none, in `formats`. Is queued before it first waits."""
         wanted = list(dict.fromkeys(outputs or self.outputs))
@@ -50,7 +55,7 @@ class Model:
             )
         feeds = {name: unpack(array, descriptor) for name, (descriptor, array) in inputs.items()}
         request = self._engine.request(feeds, wanted if outputs else None)
-        await self._queue.run(request)
+        await self._queue.run(request, sum(array.size for array in feeds.values()), priority, deadline)
         if request.error:
             # Raising the request's own error would tie its tensors into a cycle with this frame.
             raise copy.copy(request.error)

@@ -1,5 +1,6 @@
 """Turns what someone typed into named model versions and the places they are read from. Loads nothing."""
 
+import hashlib
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -11,6 +12,9 @@ from inferloom.errors import InvalidArgumentError, NotFoundError
 
 HUB_PREFIX = "hf://"
 MODEL_FILE = "model.onnx"
+SETTINGS_FILE = "model.toml"
+# Holds the name of a kept upload, which is a client's text and so is never part of a path.
+NAME_FILE = "name.txt"
 
 Progress = Callable[[str, int, int], None]
 """Called with (stage, done, total) as a load goes on. It may raise, to abandon the load."""
@@ -40,6 +44,11 @@ class Source:
     name: str
     version: int | None
     location: Path | HubFile
+    is_kept_upload: bool = False
+
+
+Place = tuple[str | None, Path | HubFile]
+"""One SOURCE argument: its NAME, if it has one, and where it points."""
 
 
 def split_name(text: str) -> tuple[str | None, str]:
@@ -52,12 +61,31 @@ def split_name(text: str) -> tuple[str | None, str]:
 
 def expand(texts: Iterable[str]) -> list[Source]:
     """Everything that the command line's SOURCE arguments name."""
-    sources = []
-    for name, text in map(split_name, texts):
-        location = locate(text)
-        sources += _find(location) if name is None else find_model(name, None, location)
-    _refuse_clashes(sources)
-    return sources
+    return gather(parse(texts))
+
+
+def parse(texts: Iterable[str]) -> list[Place]:
+    return [(name, locate(text)) for name, text in map(split_name, texts)]
+
+
+def gather(places: Iterable[Place]) -> list[Source]:
+    """What is at those places now. A kept upload replaces another source of its version, as it did when it came."""
+    found: dict[Source, None] = {}
+    for name, location in places:
+        found |= dict.fromkeys(_find(location) if name is None else find_model(name, None, location))
+    kept = {(source.name, source.version): source for source in found if source.is_kept_upload}
+    others = [source for source in found if not source.is_kept_upload]
+    _refuse_clashes(others)
+    return [source for source in others if (source.name, number(source)) not in kept] + list(kept.values())
+
+
+def number(source: Source) -> int:
+    """The version of one of the operator's sources."""
+    return 1 if source.version is None else source.version
+
+
+def upload_folder_name(name: str) -> str:
+    return "upload-" + hashlib.sha256(name.encode()).hexdigest()[:32]
 
 
 def locate(text: str) -> Path | HubFile:
@@ -70,7 +98,11 @@ def locate(text: str) -> Path | HubFile:
         return HubFile(address[1], address[2] and unquote(address[2]), address[3] or None)
     if "://" in text:
         raise InvalidArgumentError(f"{text} is not a source; the only kind of URL is hf://org/repo")
-    return Path(os.path.abspath(os.path.expanduser(text)))
+    return absolute(text)
+
+
+def absolute(path: str | Path) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))
 
 
 def find_model(name: str, version: int | None, location: Path | HubFile) -> list[Source]:
@@ -89,7 +121,7 @@ def find_model(name: str, version: int | None, location: Path | HubFile) -> list
         found = [replace(source, version=version) for source in found if source.version in (None, version)]
         if not found:
             raise NotFoundError(f"{name}: {location} has no version {version}")
-    return [replace(source, name=name) for source in found]
+    return [replace(source, name=name, is_kept_upload=False) for source in found]
 
 
 def default_name(location: Path | HubFile) -> str:
@@ -98,6 +130,13 @@ def default_name(location: Path | HubFile) -> str:
         return (location.name == MODEL_FILE and location.parent.name) or location.stem
     file = PurePosixPath(location.file or MODEL_FILE)
     return location.repository.partition("/")[2] if file.name == MODEL_FILE else file.stem
+
+
+def settings_files(file: Path) -> list[Path]:
+    """Where a model's settings may be. A later file overrides an earlier one."""
+    own = file.with_suffix(".toml")
+    is_version = file.name == MODEL_FILE and _VERSION.fullmatch(file.parent.name)
+    return [file.parent.parent / SETTINGS_FILE, own] if is_version else [own]
 
 
 def check_name(name: str) -> str:
@@ -125,13 +164,21 @@ def _search_folder(folder: Path) -> Iterator[Source]:
         if entry.suffix == ".onnx" and entry.is_file():
             yield Source(default_name(entry), None, entry)
         elif _is_version(entry):
-            yield Source(folder.name, int(entry.name), entry / MODEL_FILE)
+            yield _version_source(entry)
         # A volume's lost+found cannot be read, and is no reason to serve nothing.
         elif entry.is_dir() and entry.name != "lost+found":
             if (entry / MODEL_FILE).is_file():
                 yield Source(entry.name, None, entry / MODEL_FILE)
-            for version in filter(_is_version, _entries(entry)):
-                yield Source(entry.name, int(version.name), version / MODEL_FILE)
+            yield from map(_version_source, filter(_is_version, _entries(entry)))
+
+
+def _version_source(folder: Path) -> Source:
+    home, version = folder.parent, int(folder.name)
+    if home.name.startswith("upload-") and (home / NAME_FILE).is_file():
+        name = (home / NAME_FILE).read_text("utf-8", errors="replace")
+        if upload_folder_name(name) == home.name:
+            return Source(name, version, folder / MODEL_FILE, is_kept_upload=True)
+    return Source(home.name, version, folder / MODEL_FILE)
 
 
 def _entries(folder: Path) -> list[Path]:

@@ -1,44 +1,107 @@
-"""Receives a model's files into a private folder that lasts only as long as the load."""
+"""Receives a model's files from a client, and serves them."""
 
 import asyncio
 import errno
 import shutil
-import tempfile
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
-from inferloom.errors import InvalidArgumentError, ResourceExhaustedError
-from inferloom.serving.sources import MODEL_FILE, Progress
+from inferloom.errors import Error, InvalidArgumentError, ResourceExhaustedError, UnavailableError
+from inferloom.serving.model import Model
+from inferloom.serving.repository import Repository
+from inferloom.serving.sources import MODEL_FILE, SETTINGS_FILE, Progress, Source
+from inferloom.serving.upload_store import UploadStore
 from inferloom_client.external_data import check_location
 
 _REPORT_EVERY_BYTES = 1 << 20
+_MOST_FILES = 20_000
+_HIGHEST_VERSION = 10**18 - 1
 
 
-@asynccontextmanager
-async def receive(
-    name: str, size: int, external_files: Sequence[tuple[str, int]], chunks: AsyncIterator[bytes], progress: Progress
-) -> AsyncIterator[Path]:
-    """The ONNX file, once `chunks` has brought its `size` bytes and then each external (location, size)."""
+class Uploads:
+    """An upload's files stay after its load if the store is lasting, or if it may be `evicted` and loaded again."""
+
+    def __init__(self, store: UploadStore, repository: Repository, max_bytes: int, evicted: bool) -> None:
+        self._store = store
+        self._repository = repository
+        self._max_bytes = max_bytes
+        self._retains = evicted or store.is_lasting
+
+    async def load(
+        self,
+        name: str,
+        version: int | None,
+        size: int,
+        external_files: Sequence[tuple[str, int]],
+        chunks: AsyncIterator[bytes],
+        progress: Progress,
+    ) -> Model:
+        """`chunks` brings the ONNX file's `size` bytes, and then each external (location, size)."""
+        files = [(PurePosixPath(MODEL_FILE), size), *_check_files(name, external_files)]
+        if (total := sum(size for _, size in files)) > self._max_bytes:
+            raise ResourceExhaustedError(
+                f"{name}: the upload is {total} bytes, and --max-upload-bytes is {self._max_bytes}"
+            )
+        if version is not None and version > _HIGHEST_VERSION:
+            raise InvalidArgumentError(f"{name}: version {version} is above the highest, {_HIGHEST_VERSION}")
+        with _storing(name, "the upload"):
+            staged = self._store.stage()
+
+        def settle(number: int) -> Path:
+            with _storing(name, "the upload"):
+                return self._store.commit(name, number, staged)
+
+        try:
+            await _receive(name, files, staged, _Stream(name, chunks, total, progress))
+            if self._retains:
+                with _storing(name, "the upload"):
+                    await asyncio.to_thread(self._store.prepare, name, staged)
+            source = Source(name, version, staged / MODEL_FILE)
+            return await self._repository.load(source, progress, settle if self._retains else None)
+        finally:
+            await asyncio.shield(asyncio.to_thread(self._store.discard, name, staged))
+
+    async def unload(self, name: str, version: int | None, delete_kept: bool) -> None:
+        versions = await self._repository.unload(name, version)
+        if delete_kept or not self._store.is_lasting:
+            # One may have been uploaded again while its requests finished.
+            gone = [each for each in versions if self._repository.entry(name, each) is None]
+            try:
+                await asyncio.to_thread(self._store.delete, name, gone)
+            except OSError as error:
+                raise UnavailableError(f"{name}: it is unloaded, but its files remain: {error.strerror}") from None
+
+
+def _check_files(name: str, external_files: Sequence[tuple[str, int]]) -> list[tuple[PurePosixPath, int]]:
+    if len(external_files) > _MOST_FILES:
+        raise ResourceExhaustedError(f"{name}: an upload has at most {_MOST_FILES} files; save the weights in one")
     try:
-        files = [(PurePosixPath(MODEL_FILE), size), *((check_location(place), size) for place, size in external_files)]
+        files = [(check_location(location), size) for location, size in external_files]
     except ValueError as error:
         raise InvalidArgumentError(f"{name}: {error}") from None
+    if any(location.parts[0] == SETTINGS_FILE for location, _ in files):
+        raise InvalidArgumentError(f"{name}: external data may not be named {SETTINGS_FILE}, which is for settings")
+    return files
 
-    with tempfile.TemporaryDirectory(prefix="inferloom-upload-") as temporary:
-        folder = Path(temporary)
-        total, free = sum(size for _, size in files), shutil.disk_usage(folder).free
-        if total > free:
-            raise ResourceExhaustedError(f"{name}: the upload is {total} bytes, and the server has room for {free}")
-        stream = _Stream(name, chunks, total, progress)
-        for location, size in files:
-            try:
-                await stream.save(folder / location, size)
-            except OSError as error:
-                kind = ResourceExhaustedError if error.errno in (errno.ENOSPC, errno.EDQUOT) else InvalidArgumentError
-                raise kind(f"{name}: cannot store {str(location)!r}: {error.strerror}") from None
-        await stream.finish()
-        yield folder / MODEL_FILE
+
+async def _receive(name: str, files: list[tuple[PurePosixPath, int]], folder: Path, stream: "_Stream") -> None:
+    total, free = sum(size for _, size in files), shutil.disk_usage(folder).free
+    if total > free:
+        raise ResourceExhaustedError(f"{name}: the upload is {total} bytes, and the server has room for {free}")
+    for location, size in files:
+        with _storing(name, repr(str(location)), InvalidArgumentError):
+            await stream.save(folder / location, size)
+    await stream.finish()
+
+
+@contextmanager
+def _storing(name: str, what: str, otherwise: type[Error] = UnavailableError) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        kind = ResourceExhaustedError if error.errno in (errno.ENOSPC, errno.EDQUOT) else otherwise
+        raise kind(f"{name}: cannot store {what}: {error.strerror}") from None
 
 
 class _Stream:

@@ -1,0 +1,85 @@
+"""Passes tensors through a region: a file in /dev/shm that a client and a server on one host both open.
+
+A region is read and written with system calls and never mapped. So one that shrinks, vanishes or fills its file
+system gives an OSError, where a mapping would kill the process.
+"""
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from inferloom_client.codec import Payload
+from inferloom_client.v1 import tensor_pb2
+
+FOLDER = Path("/dev/shm")
+KEY_BYTES = 16
+REGION_PATTERN = "inferloom-" + "[0-9a-f]" * 2 * KEY_BYTES
+SMALLEST_SHARED_BYTES = 128 << 10
+
+
+def region_path(key: bytes) -> Path:
+    return FOLDER / f"inferloom-{key.hex()}"
+
+
+def shared_bytes(tensors: Sequence[tensor_pb2.Tensor]) -> int:
+    return sum(tensor.shared.size_in_bytes for tensor in tensors)
+
+
+def read_shared(key: bytes, tensors: Sequence[tensor_pb2.Tensor], payloads: Sequence[Payload]) -> list[Payload]:
+    """`payloads`, with a private, writable copy for each tensor that lies in the region. Raises OSError."""
+    with _opened(key) as descriptor:
+        return [
+            _read(descriptor, tensor.shared) if tensor.HasField("shared") else payload
+            for tensor, payload in zip(tensors, payloads, strict=True)
+        ]
+
+
+class Writer:
+    """A `codec.Divert` that lays large tensors one after another in a region. What it cannot write stays behind."""
+
+    def __init__(self, key: bytes) -> None:
+        self._key = key
+        self.written = 0
+
+    def __call__(self, data: memoryview) -> tensor_pb2.SharedRange | None:
+        if len(data) < SMALLEST_SHARED_BYTES:
+            return None
+        place, done = tensor_pb2.SharedRange(offset=self.written, size_in_bytes=len(data)), 0
+        try:
+            with _opened(self._key) as descriptor:
+                while done < len(data):
+                    done += os.pwrite(descriptor, data[done:], place.offset + done)
+        except OSError:
+            return None
+        self.written += done
+        return place
+
+
+@contextlib.contextmanager
+def _opened(key: bytes) -> Iterator[int]:
+    """Anyone may put a link or a pipe in /dev/shm, and neither may lead the server to another file."""
+    descriptor = os.open(region_path(key), os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        status = os.fstat(descriptor)
+        if not stat.S_ISREG(status.st_mode) or status.st_nlink > 1:
+            raise OSError(errno.EINVAL, "it is not a plain file")
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _read(descriptor: int, place: tensor_pb2.SharedRange) -> memoryview:
+    too_short = f"it ends before byte {place.offset + place.size_in_bytes}"
+    if place.offset + place.size_in_bytes > os.fstat(descriptor).st_size:
+        raise OSError(errno.EINVAL, too_short)
+    data, done = np.empty(place.size_in_bytes, np.uint8).data, 0
+    while done < len(data):
+        if not (count := os.preadv(descriptor, [data[done:]], place.offset + done)):
+            raise OSError(errno.EINVAL, too_short)
+        done += count
+    return data

@@ -1,0 +1,34 @@
+"""The parts of a call, read so that a damaged message gets our own error."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from google.protobuf.message import DecodeError, Message
+
+from inferloom.errors import InvalidArgumentError
+from inferloom.rpc.access import Metadata
+from inferloom.rpc.status import Context
+
+_Message = TypeVar("_Message", bound=Message)
+
+
+def parse(message_type: type[_Message], buffer: bytes) -> _Message:
+    with decoding(message_type):
+        return message_type.FromString(buffer)
+
+
+@contextmanager
+def decoding(message_type: type[Message]) -> Iterator[None]:
+    try:
+        yield
+    except DecodeError:
+        raise InvalidArgumentError(f"the message is not a valid {message_type.DESCRIPTOR.full_name}") from None
+
+
+def metadata_of(context: Context) -> Metadata:
+    return context.invocation_metadata() or ()
+
+
+def version_of(request: Any) -> int | None:
+    return request.version if request.HasField("version") else None

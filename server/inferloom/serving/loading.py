@@ -1,0 +1,105 @@
+"""From a source to a warm engine, on threads of its own. Cancelling the caller abandons the work."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from inferloom.errors import CancelledError, DeviceError, Error, UnavailableError
+from inferloom.runtime import Engine
+from inferloom.serving.samples import make_inputs
+from inferloom.serving.settings import ModelSettings, read_settings
+from inferloom.serving.sources import HubFile, Progress, Source
+from inferloom.serving.stamps import Stamp, stamp
+
+_log = logging.getLogger(__name__)
+
+_CONCURRENT_LOADS = 4
+
+_Result = TypeVar("_Result")
+
+
+class Files(NamedTuple):
+    """A model on this machine's disk, as it was at one moment."""
+
+    path: Path
+    stamp: Stamp
+    settings: ModelSettings
+
+
+class Loader:
+    """`progress` is called on the event loop."""
+
+    def __init__(self, defaults: ModelSettings) -> None:
+        self.defaults = defaults
+        self._threads = ThreadPoolExecutor(_CONCURRENT_LOADS, thread_name_prefix="inferloom-load")
+
+    async def fetch(self, source: Source, progress: Progress) -> Files:
+        def fetch(report: Progress) -> Files:
+            path = source.location
+            if isinstance(path, HubFile):
+                from inferloom.serving import hub  # slow to import, and most servers never need it
+
+                path = hub.fetch(source.name, path, report)
+            return Files(path, stamp(path), read_settings(source.name, path, self.defaults))
+
+        return await self._run(fetch, progress)
+
+    async def build(self, name: str, files: Files, progress: Progress) -> Engine:
+        def build(report: Progress) -> Engine:
+            engine = Engine(files.path, files.settings.options, name, report)
+            if stamp(files.path) != files.stamp:
+                raise UnavailableError(f"{name}: its files changed while they were being read; load it again")
+            return engine
+
+        engine = await self._run(build, progress)
+        if files.settings.warm_up:
+            progress("warming up", 0, 0)
+            await self._warm_up(name, engine, files.settings)
+        return engine
+
+    async def close(self) -> None:
+        """Wait for abandoned loads to notice."""
+        await asyncio.to_thread(self._threads.shutdown, cancel_futures=True)
+
+    async def _warm_up(self, name: str, engine: Engine, settings: ModelSettings) -> None:
+        """A model may rightly refuse inputs that were guessed, but not shapes that the operator chose."""
+
+        def make(_: Progress) -> dict[str, np.ndarray]:
+            with engine.naming_errors():
+                return make_inputs(engine.describe().inputs, settings.warm_up_shapes, {}, np.random.default_rng(0))
+
+        try:
+            request = engine.request(await self._run(make, unreported))
+            try:
+                await self._run(lambda _: engine.run([request]), unreported)
+            finally:
+                request.cancel()
+            if request.error:
+                raise request.error
+        except Error as error:
+            if settings.warm_up_shapes or isinstance(error, DeviceError):
+                raise type(error)(f"{error} (while warming up)") from None
+            _log.info("%s is not warmed up, since it refused made-up inputs; set warm_up_shapes. %s", name, error)
+
+    async def _run(self, work: Callable[[Progress], _Result], progress: Progress) -> _Result:
+        loop, abandoned = asyncio.get_running_loop(), threading.Event()
+
+        def report(stage: str, done: int, total: int) -> None:
+            if abandoned.is_set():
+                raise CancelledError("the load was cancelled")
+            loop.call_soon_threadsafe(progress, stage, done, total)
+
+        try:
+            return await loop.run_in_executor(self._threads, work, report)
+        finally:
+            abandoned.set()
+
+
+def unreported(stage: str, done: int, total: int) -> None:
+    """Progress that nobody is watching."""

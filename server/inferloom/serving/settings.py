@@ -1,0 +1,82 @@
+"""One model's settings: the server's own, changed by an optional TOML file beside the model."""
+
+import difflib
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+from inferloom.errors import Error, InvalidArgumentError
+from inferloom.runtime import Options
+from inferloom.serving.batching import BatchLimits
+from inferloom.serving.sources import settings_files
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    options: Options
+    batching: BatchLimits
+    # Loaded at the start and never evicted.
+    pinned: bool = False
+    warm_up: bool = True
+    warm_up_shapes: Mapping[str, list[int]] = field(default_factory=dict)
+
+
+def _is_list(value: Any, kind: type) -> bool:
+    return type(value) is list and all(type(item) is kind for item in value)
+
+
+def _is_shapes(value: Any) -> bool:
+    return type(value) is dict and all(_is_list(shape, int) and min(shape, default=0) >= 0 for shape in value.values())
+
+
+_COUNT = ("a whole number from 1 up", lambda value: type(value) is int and value > 0)
+_SWITCH = ("true or false", lambda value: type(value) is bool)
+_KEYS: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "backends": ('a list such as ["cpu", "reference"]', lambda value: _is_list(value, str)),
+    "precision": ('text such as "fp32"', lambda value: type(value) is str),
+    "threads": _COUNT,
+    "max_batch": _COUNT,
+    "max_batch_ms": ("a number from 0 up", lambda value: type(value) in (int, float) and value >= 0),
+    "max_queue": _COUNT,
+    "pinned": _SWITCH,
+    "warm_up": _SWITCH,
+    "warm_up_shapes": ("shapes by input, such as { x = [1, 3, 224, 224] }", _is_shapes),
+}
+
+
+def read_settings(name: str, model_file: Path, defaults: ModelSettings) -> ModelSettings:
+    settings = defaults
+    for file in settings_files(model_file):
+        try:
+            settings = _apply(tomllib.loads(file.read_text("utf-8-sig")), settings)
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError as error:
+            raise InvalidArgumentError(f"{name}: cannot read {file}: {error.strerror}") from None
+        except UnicodeDecodeError:
+            raise InvalidArgumentError(f"{name}: {file} is not UTF-8 text; save it as UTF-8") from None
+        except tomllib.TOMLDecodeError as error:
+            raise InvalidArgumentError(f"{name}: {file} is not valid TOML: {error}") from None
+        except Error as error:
+            raise type(error)(f"{name}: {file}: {error}") from None
+    return settings
+
+
+def _apply(table: dict[str, Any], settings: ModelSettings) -> ModelSettings:
+    for key, value in table.items():
+        if key not in _KEYS:
+            near = difflib.get_close_matches(key.lower(), _KEYS, 1)
+            hint = f"did you mean {near[0]!r}?" if near else f"the settings are {', '.join(_KEYS)}"
+            raise InvalidArgumentError(f"there is no setting {key!r}; {hint}")
+        expected, fits = _KEYS[key]
+        if not fits(value):
+            raise InvalidArgumentError(f"{key} is {value!r}; expected {expected}")
+    if "backends" in table:
+        table["backends"] = tuple(table["backends"])
+
+    def changed(group: Any) -> Any:
+        return replace(group, **{each.name: table[each.name] for each in fields(group) if each.name in table})
+
+    return replace(changed(settings), options=changed(settings.options), batching=changed(settings.batching))

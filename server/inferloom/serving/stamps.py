@@ -1,0 +1,48 @@
+"""Tells whether a model's files have changed, without reading its weights."""
+
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+from inferloom.serving.sources import settings_files
+from inferloom_client.external_data import external_locations
+
+
+class _State(NamedTuple):
+    size: int
+    modified: int
+    inode: int
+
+
+class Stamp(NamedTuple):
+    """The state of the ONNX file, its external data and its settings. None is a file that is missing."""
+
+    weights: tuple[_State | None, ...]
+    settings: tuple[_State | None, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(state.size for state in self.weights if state)
+
+
+def stamp(file: Path) -> Stamp:
+    """Blocks."""
+    own = _state(file)
+    return Stamp((own, *map(_state, _data_files(file, own))), tuple(map(_state, settings_files(file))))
+
+
+@functools.lru_cache(maxsize=4096)
+def _data_files(file: Path, state: _State | None) -> list[Path]:
+    """Remembered for each `state` of the file. If it is unreadable or damaged, loading it will say how."""
+    try:
+        return [file.parent / location for location in external_locations(file)]
+    except (OSError, ValueError):
+        return []
+
+
+def _state(file: Path) -> _State | None:
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return _State(status.st_size, status.st_mtime_ns, status.st_ino)
