@@ -1,0 +1,69 @@
+"""ONNX's node cases, on the reference back end alone and with the CPU's kernels before it."""
+
+import collections
+import re
+
+import onnx
+import pytest
+
+import inferloom
+from tests.runtime.node_cases import check_node_case, node_cases
+
+PLACEMENTS = ("reference", "cpu,reference")
+
+_EDGE = "an input or output of the graph is a sequence or an optional; only tensors are served"
+_RANDOM = "it expects the draws of one particular generator, which ONNX does not specify"
+_TO_FIX = "not yet supported"
+
+# A pattern of case names, the placements on which those cases fail, and why.
+EXPECTED_FAILURES = [
+    ("bernoulli.*", PLACEMENTS, _RANDOM),
+    ("attention_4d_causal_fp16_expanded", PLACEMENTS, "it expects a softmax that rounds to float16 at every step"),
+    (
+        "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+        PLACEMENTS,
+        "ONNX Runtime gives our answer, not the expected one",
+    ),
+    ("gemm_linear_(vector|rank[34]|empty).*bias|gemm_high_rank_transpose", PLACEMENTS, _TO_FIX),
+    ("logsoftmax_small_log_probability_float16.*expanded(_ver18)?", ["reference"], _TO_FIX),
+    ("logsoftmax_small_log_probability_(float(32|64).*expanded(_ver18)?|float64.*[01])", PLACEMENTS, _TO_FIX),
+    ("sce_small_loss_float64.*expanded|range_.*_expanded|scan_sum|scatter_with(out)?_axis", PLACEMENTS, _TO_FIX),
+]
+
+counts = collections.Counter()
+
+
+def expected_failure(case, backends):
+    if not all(value.type.HasField("tensor_type") for value in (*case.model.graph.input, *case.model.graph.output)):
+        return _EDGE
+    listed = (
+        why for names, where, why in EXPECTED_FAILURES if backends in where and re.fullmatch(names, case.name[5:])
+    )
+    return next(listed, None)
+
+
+def parameters():
+    for backends in PLACEMENTS:
+        for name, case in node_cases().items():
+            reason = expected_failure(case, backends)
+            marks = [pytest.mark.xfail(reason=reason, strict=True, raises=(inferloom.Error, AssertionError))]
+            yield pytest.param(case, backends, id=f"{backends}-{name}", marks=marks if reason else [])
+
+
+@pytest.mark.parametrize(("case", "backends"), list(parameters()))
+def test_node(case, backends):
+    counts["tried", backends] += 1
+    network = inferloom.load(case.model, backends=backends)
+    # Ten random bits are right by chance now and then, but not five times running.
+    for _ in range(5 if expected_failure(case, backends) == _RANDOM else 1):
+        check_node_case(network, case)
+    counts["pass", backends] += 1
+    counts["own", backends] += not any("onnx.reference" in step.kernel for step in network.steps)
+    counts["compiled", backends] += all(step.backend == "cpu" for step in network.steps)
+
+
+def test_enough_cases_pass():
+    tried, passed = (counts[kind, "cpu,reference"] for kind in ("tried", "pass"))
+    if tried < len(node_cases()):
+        pytest.skip("only some of the cases were run")
+    assert passed >= 2150, onnx.__version__
