@@ -7,7 +7,7 @@ METRICS_PORT ?= 8002
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: help setup run test test-models lint proto lock bench
+.PHONY: help setup run test test-models lint proto lock bench soak soak-batching
 
 help:  ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1|\2/p' Makefile | awk -F'|' '{printf "%-18s%s\n", $$1, $$2}'
@@ -52,3 +52,9 @@ lock: $(INSTALLED)  ## Rewrite requirements-dev.txt from pyproject.toml
 
 bench: $(INSTALLED)  ## Compare speed with ONNX Runtime
 	$(BIN)/python -m benchmarks
+
+soak: $(INSTALLED)  ## Overload a server for ten minutes, with faults and reloads (DURATION=60 for less)
+	$(BIN)/python -m tests.soak $(if $(DURATION),--seconds $(DURATION))
+
+soak-batching: $(INSTALLED)  ## Check that 32 clients are batched, and that their answers keep every bit
+	$(BIN)/python -m tests.soak.batching $(if $(DURATION),--seconds $(DURATION))

@@ -57,6 +57,15 @@ def command(*arguments, env=None, **options):
     return subprocess.run(words, env=environment(env), capture_output=True, text=True, timeout=120, **options)
 
 
+def factor(client, name, version=None):
+    """What a `graphs.scale` model multiplies by."""
+    return client.infer(name, {"x": [1]}, version=version)["y"].item()
+
+
+def names(client, **wanted):
+    return {model.name for model in client.list() if all(getattr(model, key) == wanted[key] for key in wanted)}
+
+
 def eventually(condition):
     """Wait for something that is sure to happen. The bound only keeps a failure from hanging."""
     deadline = time.monotonic() + 60

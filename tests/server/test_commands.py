@@ -157,3 +157,12 @@ def test_make_run_prints_a_command_that_works(tmp_path):
         finally:
             make.terminate()
     assert "largest: [7]" in output(pasted)
+
+
+def test_bench_makes_inputs_from_the_descriptors(server, run):
+    before = server.metric("inferloom_requests_total", model="add", outcome="ok")
+    report = json.loads(output(run("bench", "add", "--dim", "batch=1-9", "--requests", 50, "--json")))
+    assert (report["requests"], report["errors"]) == (50, {})
+    assert list(report["latency_ms"]) == ["p50", "p90", "p99", "max"]
+    assert server.metric("inferloom_requests_total", model="add", outcome="ok") == before + 51
+    assert "the dynamic axes are batch" in complaint(run("bench", "add", "--dim", "length=3"))

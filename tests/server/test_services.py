@@ -130,6 +130,8 @@ def test_metrics_count_requests_and_loads(server, client, upload):
         assert server.metric(f"inferloom_{histogram}_bucket", model=name, le="+Inf") == 3
     assert server.metric("inferloom_model_load_duration_seconds", model=name) > 0
     assert server.metric("inferloom_loads_total", outcome="ok") == loads + 1
+    for direction in ("request", "response"):
+        assert server.metric(f"inferloom_{direction}_bytes_total", model=name) > 3 * 4
     assert server.metric("inferloom_models_loaded") == len(client.list())
 
 

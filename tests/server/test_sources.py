@@ -9,13 +9,9 @@ from inferloom.serving import sources
 from inferloom_client import Client
 from inferloom_client.v1.inference_pb2 import ExternalFile, UploadHeader, UploadRequest
 from tests.server import graphs
-from tests.server.calls import refused
+from tests.server.calls import factor, refused
 from tests.server.mock_hub import mock_hub
 from tests.server_process import serve
-
-
-def factor(client, name, version=None):
-    return client.infer(name, {"x": [1]}, version=version)["y"].item()
 
 
 def with_external_data(folder, value):
@@ -142,6 +138,7 @@ def external(location):
         ([header(), UploadRequest(chunk=b"abcde")], "longer than the 4 bytes"),
         ([external("../outside")], "not inside the model's folder"),
         ([external("model.onnx")], "cannot store 'model.onnx'"),
+        ([external("model.toml")], "is for settings"),
         ([UploadRequest(header=UploadHeader())], "not a model name"),
     ],
 )

@@ -19,8 +19,11 @@ from prometheus_client import (
     disable_created_metrics,
     start_http_server,
 )
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
 
 from inferloom.errors import status_of
+from inferloom.runtime import cache_counts
 
 OUTCOMES = (
     "ok",
@@ -50,6 +53,7 @@ class Metrics:
         disable_created_metrics()
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
+        self.registry.register(_CacheCounts())
         self._per_model: list[Any] = []
 
         def define(kind: Any, name: str, text: str, labels: tuple[str, ...] = (), **options: Any) -> Any:
@@ -139,6 +143,13 @@ class ModelMetrics:
             self._queue_duration.observe(wait)
         self._batch_duration.observe(seconds)
         self._batch_size.observe(len(waits))
+
+
+class _CacheCounts(Collector):
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        hits, misses = cache_counts()
+        yield CounterMetricFamily("inferloom_cache_hits", "Times compiled code was found in the cache.", hits)
+        yield CounterMetricFamily("inferloom_cache_misses", "Times code had to be compiled.", misses)
 
 
 def outcome_of(error: BaseException) -> str:

@@ -36,6 +36,7 @@ class Entry:
     metrics: ModelMetrics
     model: Model | None = None
     memory_bytes: int = 0
+    # 0 until it has been loaded.
     last_used: float = 0
     loading: asyncio.Task[Exception | None] | None = None
     waiters: int = 0
@@ -91,11 +92,11 @@ class Repository:
 
         async with self._loading():
             files = await self._loader.fetch(source, progress)
-            async with self._building(name, files, progress, self.entry(name, resolve())) as (engine, size):
+            async with self._building(name, files, progress, self.entry(name, resolve())) as engine:
                 version = resolve()
                 if settle:
                     files = files._replace(path=settle(version))
-                return self._admit(self._put(name, version, files), engine, size, start)
+                return self._admit(self._put(name, version, files), engine, start)
 
     async def unload(self, name: str, version: int | None) -> list[int]:
         """Stop serving that version, or by default all. Gives their numbers once their accepted requests are done."""
@@ -152,7 +153,7 @@ class Repository:
             return
         if isinstance(failure, ResourceExhaustedError | DeviceError):
             raise type(failure)(str(failure))
-        if may_fall_back and not entry.memory_bytes and len(self._entries[entry.name]) > 1:
+        if may_fall_back and not entry.last_used and len(self._entries[entry.name]) > 1:
             # It has never loaded, so it may be half copied. The version below it serves.
             self._remove(entry)
             return
@@ -164,10 +165,10 @@ class Repository:
         try:
             async with self._loading():
                 files = await self._loader.fetch(Source(entry.name, entry.version, entry.files.path), unreported)
-                async with self._building(entry.name, files, unreported, None) as (engine, size):
+                async with self._building(entry.name, files, unreported, None) as engine:
                     if self._is_current(entry):
                         entry.files = files
-                        self._admit(entry, engine, size, start)
+                        self._admit(entry, engine, start)
         except Exception as error:
             log_failure(entry.name, entry.version, error)
             return error
@@ -189,17 +190,16 @@ class Repository:
     @asynccontextmanager
     async def _building(
         self, name: str, files: Files, progress: Progress, replaced: Entry | None
-    ) -> AsyncIterator[tuple[Engine, int]]:
-        """An engine and its size, with room made for it. Under a limit, one is built at a time so that sums hold."""
+    ) -> AsyncIterator[Engine]:
+        """An engine, with room made for it. Under a limit, one is built at a time so that the sums hold."""
         if self._memory_limit is None:
-            engine = await self._loader.build(name, files, progress)
-            yield engine, files.stamp.size
+            yield await self._loader.build(name, files, progress)
             return
         async with self._reserving:
             await self._make_room(name, files.stamp.size, self._memory_limit, replaced)
             engine = await self._loader.build(name, files, progress)
-            await self._make_room(name, size := files.stamp.size, self._memory_limit, replaced)
-            yield engine, size
+            await self._make_room(name, engine.memory_bytes, self._memory_limit, replaced)
+            yield engine
 
     async def _make_room(self, name: str, needed: int, limit: int, replaced: Entry | None) -> None:
         while True:
@@ -229,11 +229,11 @@ class Repository:
         self._entries.setdefault(name, {})[version] = entry
         return entry
 
-    def _admit(self, entry: Entry, engine: Engine, size: int, start: float) -> Model:
+    def _admit(self, entry: Entry, engine: Engine, start: float) -> Model:
         seconds = time.perf_counter() - start
         entry.model = model = Model(entry.name, entry.version, engine, entry.files.settings.batching, entry.metrics)
-        entry.memory_bytes, entry.last_used = size, time.monotonic()
-        entry.metrics.memory.set(size)
+        entry.memory_bytes, entry.last_used = engine.memory_bytes, time.monotonic()
+        entry.metrics.memory.set(entry.memory_bytes)
         entry.metrics.load_duration.set(seconds)
         self._metrics.models.inc()
         steps = ", ".join(f"{count} on {backend}" for backend, count in model.steps_by_backend.items())

@@ -1,0 +1,69 @@
+"""The real server, with a gate in front of the runtime, so that a test decides how long a run or a load takes.
+
+While the gate is closed, a batch that has an input starting with HOLD waits, and so does loading a model named "slow".
+"""
+
+import json
+import os
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+HOLD, BREAK_DEVICE, EXHAUST_MEMORY = -1, -2, -3
+
+
+class Gate:
+    def __init__(self, folder):
+        self._closed, self._batches = Path(folder, "closed"), Path(folder, "batches")
+        self._batches.touch()
+        # Keyword arguments for `serve`.
+        self.launch = {"program": [sys.executable, "-P", __file__], "env": {"GATE": folder}}
+
+    @contextmanager
+    def closed(self):
+        self._batches.write_text("")
+        self._closed.touch()
+        try:
+            yield
+        finally:
+            self._closed.unlink()
+
+    def batches(self):
+        """The first input element of each request, for each batch that has begun since the gate last closed."""
+        return [json.loads(line) for line in self._batches.read_text().split("\n")[:-1]]
+
+    def pass_through(self, values):
+        with self._batches.open("a") as file:
+            file.write(json.dumps(values) + "\n")
+        while HOLD in values and self._closed.exists():
+            time.sleep(0.005)
+
+
+def main():
+    from inferloom import cli
+    from inferloom.errors import DeviceError
+    from inferloom.runtime import Engine
+
+    gate, build, run = Gate(os.environ["GATE"]), Engine.__init__, Engine.run
+
+    def gated_build(engine, source, options, name, progress):
+        if name == "slow":
+            gate.pass_through([HOLD])
+        build(engine, source, options, name, progress)
+
+    def gated_run(engine, requests):
+        values = [next(iter(request.feeds.values())).flat[0].item() for request in requests]
+        gate.pass_through(values)
+        if BREAK_DEVICE in values:
+            raise DeviceError("the device fell off the bus")
+        if EXHAUST_MEMORY in values:
+            raise MemoryError
+        run(engine, requests)
+
+    Engine.__init__, Engine.run = gated_build, gated_run
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""Good, bad, cancelled and oversized requests, with reloads, at up to ten times the load that the server can serve.
+
+It holds if there is no wrong answer, crash or hang, and if resident memory, as a median over a tenth of the run, is
+under 5% higher in the last tenth than in the second.
+"""
+
+import argparse
+import asyncio
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import uvloop
+
+from benchmarks import networks
+from inferloom_client import AsyncClient
+from tests.server import graphs
+from tests.server_process import serve
+from tests.soak.traffic import MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES, Traffic
+
+# Multiples of the capacity, for equal parts of each round. A round ends gently, so that the next starts unqueued.
+LOADS = (1, 2, 10, 0.5, 0.5)
+ROUND_SECONDS = 20
+MOST_GROWTH = 0.05
+
+
+async def offer(traffic, tasks, rate, seconds):
+    """Sends at a fixed rate, whatever comes back. Gives the rate that it reached."""
+    start, sent = time.monotonic(), 0
+    while (elapsed := time.monotonic() - start) < seconds:
+        for _ in range(min(int(rate * elapsed) - sent, 100)):
+            tasks.create_task(traffic.any_request())
+            sent += 1
+        await asyncio.sleep(0.005)
+    return sent / elapsed
+
+
+async def repeat(action, interval, end):
+    while time.monotonic() + interval < end:
+        await asyncio.sleep(interval)
+        await action()
+
+
+async def soak(server, minilm, scales, seconds):
+    async with AsyncClient(server.address, reconnect_timeout=0) as client:
+        traffic = Traffic(client, minilm, scales)
+        await traffic.prepare()
+        capacity = await traffic.capacity(min(10, seconds / 5))
+        print(f"Capacity: {capacity:.0f} requests/s. Soaking for {seconds:.0f} s.", flush=True)
+        rounds, start = max(1, round(seconds / ROUND_SECONDS)), time.monotonic()
+        resident, peaks = [], []
+
+        async def sample():
+            size = await asyncio.to_thread(server.metric, "process_resident_memory_bytes")
+            resident.append(((time.monotonic() - start) / seconds, size / 2**20))
+
+        async with asyncio.TaskGroup() as tasks:
+            periods = {sample: 0.5, traffic.streamed: 1, traffic.swap: 2, traffic.oversized: 3, traffic.reload: 11}
+            for action, interval in periods.items():
+                tasks.create_task(repeat(action, interval, start + seconds))
+            for _ in range(rounds):
+                part = seconds / rounds / len(LOADS)
+                peaks.append(max([await offer(traffic, tasks, load * capacity, part) for load in LOADS]))
+        await traffic.good()
+
+    for (kind, outcome), count in sorted(traffic.outcomes.items()):
+        print(f"  {kind:16}{outcome:20}{count:8}")
+    print(f"Highest load offered: {statistics.median(peaks) / capacity:.1f} times the capacity (median of the rounds)")
+    tenths = [statistics.median(size for when, size in resident if int(when * 10) == tenth) for tenth in range(10)]
+    growth = tenths[-1] / tenths[1] - 1
+    print(f"Resident MiB in each tenth of the run: {' '.join(f'{size:.0f}' for size in tenths)}")
+    print(f"Peak {max(size for _, size in resident):.0f} MiB; growth after the first tenth {growth:+.1%}")
+
+    faults = [f"{count} x {fault}" for fault, count in traffic.faults.most_common(20)]
+    if growth >= MOST_GROWTH:
+        faults.append(f"resident memory grew by {growth:.1%}")
+    if held := server.metric("inferloom_queue_depth") + server.metric("inferloom_queued_bytes"):
+        faults.append(f"the idle server still counts {held:.0f} queued requests and bytes")
+    return faults
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=600)
+    seconds, minilm = parser.parse_args().seconds, networks.path("minilm")
+    if seconds < 20:
+        parser.error("--seconds is at least 20")
+    flags = ["--max-message-bytes", MAX_MESSAGE_BYTES, "--max-request-bytes", MAX_REQUEST_BYTES]
+    with tempfile.TemporaryDirectory() as folder:
+        scales = {factor: graphs.save(graphs.scale(factor), Path(folder, f"{factor}.onnx")) for factor in (2, 3)}
+        with serve(f"minilm={minilm}", "--allow-folder", minilm.parent, *flags) as server:
+            faults = uvloop.run(soak(server, minilm, scales, seconds))
+            server.process.terminate()
+            if code := server.process.wait(60):
+                faults.append(f"the server's exit code was {code}")
+            faults += [line for line in server.log().splitlines() if "Traceback" in line][:5]
+    print("\n".join(["FAILED", *faults]) if faults else "Passed: no wrong answer, crash, hang or growth.")
+    sys.exit(1 if faults else 0)
+
+
+main()
