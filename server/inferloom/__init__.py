@@ -10,13 +10,15 @@ from typing import TYPE_CHECKING, Any
 from inferloom.errors import Error
 
 if TYPE_CHECKING:
+    from inferloom.runtime.loaders import Checkpoint
     from inferloom.runtime.network import Network, load
     from inferloom_client.descriptors import TensorDescriptor
 
-__all__ = ["Error", "Network", "TensorDescriptor", "load"]
+__all__ = ["Checkpoint", "Error", "Network", "TensorDescriptor", "load"]
 
 # Imported on first use, so that a command which only talks to a server does not wait for the compiler.
 _HOMES = {
+    "Checkpoint": "inferloom.runtime.loaders",
     "Network": "inferloom.runtime.network",
     "TensorDescriptor": "inferloom_client.descriptors",
     "load": "inferloom.runtime.network",

@@ -1,4 +1,4 @@
-"""Damaged files, impossible shapes and oversized graphs end in one of our errors, never in a crash or another exception."""
+"""Damaged files, impossible shapes and oversized graphs end in one of our errors and never in a crash."""
 
 import contextlib
 import os
@@ -44,14 +44,18 @@ def test_damaged_bytes(seed):
         data[int(random.integers(-min(len(data), 120), min(len(data), 400)))] = random.integers(256)
     outcome = "refused"
     with contextlib.suppress(inferloom.Error):
-        outcome = attempt(load(bytes(data[: len(data) if seed % 5 else random.integers(len(data))])), case.requests[-2:][0])
+        outcome = attempt(
+            load(bytes(data[: len(data) if seed % 5 else random.integers(len(data))])), case.requests[-2:][0]
+        )
     assert outcome in ("refused", None) or all(isinstance(array, np.ndarray) for array in outcome.values())
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_extreme_numbers_in_a_model(seed):
     random = np.random.default_rng(seed)
-    case = pick(random, [case for case in CASES if "<" in case.body or any(map(is_integers, case.model.graph.initializer))])
+    case = pick(
+        random, [case for case in CASES if "<" in case.body or any(map(is_integers, case.model.graph.initializer))]
+    )
     model = case.model
     numbers = [each for node in model.graph.node for each in node.attribute if each.ints or each.HasField("i")]
     if targets := numbers + [each for each in model.graph.initializer if is_integers(each)]:
@@ -77,7 +81,9 @@ def test_shapes_that_need_not_fit(seed):
             dimension.Clear()
     requests = [
         {
-            name: random_array(random, array.dtype, [pick(random, [min(size, 40)] * 3 + [0, 1, 2]) for size in array.shape])
+            name: random_array(
+                random, array.dtype, [pick(random, [min(size, 40)] * 3 + [0, 1, 2]) for size in array.shape]
+            )
             for name, array in case.requests[-1].items()
         }
         for _ in range(8)

@@ -54,10 +54,14 @@ def test_random_graph(seed):
 def test_other_instruction_sets_compile(target):
     objects = [compile_object(runner_source(target), target)]
 
+    class NotLoaded:
+        def address(self, name):
+            return 0
+
     class CompilingOnly(CpuBackend):
-        def _load(self, code, names):
+        def _load(self, code):
             objects.extend(code)
-            return None, [0] * len(names)
+            return NotLoaded()
 
     for case in CASES:
         load_with(case.model, lambda settings: CompilingOnly(settings, target))

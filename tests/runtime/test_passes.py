@@ -11,7 +11,16 @@ from inferloom.graph.layers import add_control_edge
 from tests.runtime.harness import build, check_against_reference, random_feeds
 
 INPUTS = {"x": "float[n,5,8]"}
-NUMBERS = {"one": 1.0, "two": 2.0, "half": 0.5, "root": 2**0.5, "inverse_root": 0.5**0.5, "tiny": 1e-5, "last": [-1], "middle": [1]}
+NUMBERS = {
+    "one": 1.0,
+    "two": 2.0,
+    "half": 0.5,
+    "root": 2**0.5,
+    "inverse_root": 0.5**0.5,
+    "tiny": 1e-5,
+    "last": [-1],
+    "middle": [1],
+}
 CENTRED = "m = ReduceMean(x, last); d = Sub(x, m)"
 SCORES = "k = Transpose<perm=[0,2,1]>(x)"
 

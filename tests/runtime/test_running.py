@@ -29,7 +29,11 @@ ENCODER = build(
     """[embed] e = Gather(table, ids); [mix] h = MatMul(e, w); t = Transpose<perm=[0,2,1]>(h); s = MatMul(h, t)
     p = Softmax(s); a = MatMul(p, h); y = LayerNormalization(a, scale)""",
     TOKENS,
-    {"table": "float[10,64]", "w": np.random.default_rng(0).normal(0, 0.05, (64, 96)).astype("f"), "scale": "float[96]"},
+    {
+        "table": "float[10,64]",
+        "w": np.random.default_rng(0).normal(0, 0.05, (64, 96)).astype("f"),
+        "scale": "float[96]",
+    },
     outputs=["y"],
 )
 
@@ -157,14 +161,18 @@ def test_variants_share_packed_weights():
 
 
 def test_a_supplied_initializer_wins_over_folding():
-    model = build("t = Transpose(w); y = MatMul(x, t)", {"x": "float[1,2]", "w": "float[3,2]"}, {"w": np.ones((3, 2), "f")})
+    model = build(
+        "t = Transpose(w); y = MatMul(x, t)", {"x": "float[1,2]", "w": "float[3,2]"}, {"w": np.ones((3, 2), "f")}
+    )
     network = inferloom.load(model, backends=["cpu"])
     default, supplied = network.run_batch([{"x": [[1, 2]]}, {"x": [[1, 2]], "w": np.full((3, 2), 2)}])
     assert (default["y"].tolist(), supplied["y"].tolist()) == ([[3] * 3], [[6] * 3])
 
 
 def test_results_belong_to_the_caller():
-    network = inferloom.load(build("y = Identity(x); z = Identity(w); r = Relu(x)", {"x": "float[2]"}, {"w": np.ones(2, "f")}))
+    network = inferloom.load(
+        build("y = Identity(x); z = Identity(w); r = Relu(x)", {"x": "float[2]"}, {"w": np.ones(2, "f")})
+    )
     x = np.ones(2, np.float32)
     first = network.run({"x": x})
     network.run({"x": x * 5})
@@ -177,7 +185,9 @@ def test_results_belong_to_the_caller():
 @pytest.mark.parametrize("backends", [("cpu",), ("reference",)])
 @pytest.mark.parametrize("size", [2**14, 2**31, 2**62])
 def test_a_request_that_needs_too_much_memory_fails_alone(backends, size):
-    engine = Engine(build("c = ConstantOfShape(s); y = Exp(c)", {"s": "int64[2]"}), Options(backends, max_request_bytes=2**20))
+    engine = Engine(
+        build("c = ConstantOfShape(s); y = Exp(c)", {"s": "int64[2]"}), Options(backends, max_request_bytes=2**20)
+    )
     huge, small = (engine.request({"s": np.array(shape)}) for shape in ([size, size], [2, 3]))
     engine.run([huge, small])
     assert isinstance(huge.error, ResourceExhaustedError)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,21 +16,12 @@ import onnx_ir as ir
 from inferloom.errors import Error
 from inferloom.graph.sizes import Known
 from inferloom.registry import Table
+from inferloom_client.steps import Step, Timing
+
+__all__ = ["BACKENDS", "Backend", "Cancellation", "Frame", "Progress", "Settings", "Stage", "Step", "Timing"]
 
 # Called with what is being done, how much of it is done, and how much there is.
 Progress = Callable[[str, int, int], None]
-
-
-@dataclass(frozen=True)
-class Step:
-    """One kernel launch of a plan."""
-
-    backend: str
-    # The user's layers whose work it does.
-    layers: tuple[str, ...]
-    kernel: str
-    # Why the back ends before this one refused it, if any did.
-    reason: str = ""
 
 
 class Cancellation:
@@ -55,13 +47,15 @@ class Cancellation:
 class Frame:
     """One request on its way through a plan. No stage runs for a frame that has an error."""
 
-    __slots__ = ("cancellation", "error", "sizes", "tensors")
+    __slots__ = ("cancellation", "error", "sizes", "tensors", "timings")
 
     def __init__(self, tensors: dict[str, Any], cancellation: Cancellation) -> None:
         self.tensors = tensors
         self.sizes: Known = {}
         self.cancellation = cancellation
         self.error: Error | None = None
+        # A list here asks for a profile. Such a frame runs alone.
+        self.timings: list[Timing] | None = None
 
 
 class Stage(ABC):
@@ -83,6 +77,18 @@ class Stage(ABC):
 
     @abstractmethod
     def run(self, frames: Sequence[Frame]) -> None: ...
+
+    def run_timed(self, frame: Frame) -> None:
+        """Run, and add to the frame's timings. A stage that cannot time its steps one by one counts as one step."""
+        read = sum(getattr(frame.tensors[name], "nbytes", 0) for name in self.inputs)
+        start = time.perf_counter()
+        self.run([frame])
+        seconds = time.perf_counter() - start
+        if self.steps and frame.timings is not None:
+            layers = tuple(dict.fromkeys(name for step in self.steps for name in step.layers))
+            kernel = self.steps[0].kernel if len(self.steps) == 1 else f"{len(self.steps)} steps"
+            written = sum(getattr(frame.tensors.get(name), "nbytes", 0) for name in self.outputs)
+            frame.timings.append(Timing(Step(self.steps[0].backend, layers, kernel), seconds, 0, read + written))
 
 
 @dataclass(frozen=True)

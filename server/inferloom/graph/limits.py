@@ -1,4 +1,4 @@
-"""Refuses a graph that is too large or too deep before anything expands it. A few nested functions can hide billions."""
+"""Refuses a graph that is too large or too deep before anything expands it. Nested functions can hide billions."""
 
 import onnx_ir as ir
 

@@ -33,7 +33,13 @@ class UserModel:
     snapshot: Snapshot
 
 
-def read(source: Source, snapshot_folder: Path, progress: Callable[[int, int], None]) -> UserModel:
+def read(
+    source: Source,
+    snapshot_folder: Path,
+    progress: Callable[[int, int], None],
+    prepare: Callable[[ir.Model], None] = lambda model: None,
+) -> UserModel:
+    """`prepare` may check the model and replace its weights before they are copied."""
     file = Path(source).expanduser().absolute() if isinstance(source, str | os.PathLike) else None
     model = _deserialize(_parse(file or source))
     _check(model)
@@ -41,6 +47,7 @@ def read(source: Source, snapshot_folder: Path, progress: Callable[[int, int], N
         for node in ir.traversal.RecursiveGraphIterator(root):
             forget_layers(node)
     name_everything(model.graph)
+    prepare(model)
     try:
         return UserModel(model, load_weights(model, file, snapshot_folder, progress))
     except OSError as error:

@@ -47,7 +47,9 @@ def numpy_function(node: ir.Node, max_bytes: int = sys.maxsize) -> Callable[...,
 
 def _result_bytes(node: ir.Node, call: Call, operator: Operator | None, arrays: tuple[Any, ...]) -> int:
     """As far as it can be told beforehand. A size that depends on data counts as 1."""
-    if not all(array is None or isinstance(array, np.ndarray) for array in arrays) or any(True for _ in subgraphs(node)):
+    if not all(array is None or isinstance(array, np.ndarray) for array in arrays) or any(
+        True for _ in subgraphs(node)
+    ):
         return 0
     shapes: Any = None
     if operator:

@@ -9,9 +9,12 @@ import onnx_ir as ir
 from inferloom.graph.facts import Guard, fact, set_fact
 from inferloom.graph.layers import layers_of, set_layers
 from inferloom.registry import Table
+from inferloom_client.steps import Fusion
 
 # On a node: why its results' shapes cannot be worked out from its inputs' shapes.
 UNDECIDED = "undecided"
+# On a node: rules are to leave it alone.
+APART = "apart"
 # On a value: its elements or dimensions give symbols their values, so it must exist as an array.
 DEFINES_SIZES = "defines sizes"
 
@@ -25,16 +28,20 @@ class Context:
     optimise: bool = True
     # What folding one constant may take.
     max_bytes: int = 2**30
+    disabled_rules: frozenset[str] = frozenset()
+    # Layers that no rule may fuse.
+    apart: frozenset[str] = frozenset()
+    fusions: list[Fusion] = field(default_factory=list)
 
 
-Pass = Callable[[ir.Graph, Context], None]
-# Given a node, a rule rewrites the pattern round it if there is one.
-Rule = Callable[[ir.Node, Context], None]
+Pass = Callable[[ir.Graph, Context], object]
+# Given a node, a rule rewrites the pattern round it if there is one. Of a near match it says what is wrong.
+Rule = Callable[[ir.Node, Context], str | None]
 
 PASSES: Table[Pass] = Table("pass")
 RULES: Table[tuple[str, Rule]] = Table("fusing rule")
 
-_Function = TypeVar("_Function", bound=Callable[..., None])
+_Function = TypeVar("_Function", bound=Callable[..., str | None])
 
 
 def graph_pass(function: _Function) -> _Function:

@@ -6,13 +6,27 @@ that something else reads is still computed.
 
 import onnx_ir as ir
 
-from inferloom.passes.base import RULES, Context, graph_pass
-from inferloom.passes.matching import is_plain
+from inferloom.graph.layers import layers_of
+from inferloom.ops.base import qualified_name
+from inferloom.passes.base import APART, RULES, UNDECIDED, Context, Rule, graph_pass
+from inferloom.passes.matching import is_free
+from inferloom_client.steps import Fusion
 
 
 @graph_pass
 def fuse(graph: ir.Graph, context: Context) -> None:
+    rules: dict[str, list[tuple[str, Rule]]] = {}
+    for name, (op_type, rule) in RULES.items():
+        if name not in context.disabled_rules:
+            rules.setdefault(op_type, []).append((name, rule))
+    for node in graph if context.apart else ():
+        if not context.apart.isdisjoint(layers_of(node)):
+            node.meta[APART] = True
     for node in list(graph):
-        for op_type, rule in RULES.values():
-            if is_plain(node, op_type):
-                rule(node, context)
+        for name, rule in rules.get(qualified_name(node), ()):
+            if not is_free(node) or (UNDECIDED in node.meta and not node.domain):
+                break
+            before = len(graph)
+            reason = rule(node, context)
+            if reason or len(graph) != before:
+                context.fusions.append(Fusion(name, layers_of(node)[-1], not reason, reason or ""))

@@ -7,18 +7,24 @@ import onnx_ir as ir
 
 from inferloom.graph.facts import fact, shape_of
 from inferloom.graph.layers import is_fixed
-from inferloom.passes.base import UNDECIDED
+from inferloom.passes.base import APART, UNDECIDED
 
 
 def is_plain(node: ir.Node | None, *op_types: str) -> bool:
     """Whether `node` is one of these standard operators, with known shapes and nothing against fusing it."""
-    if node is None or node.domain or node.op_type not in op_types:
-        return False
     return (
-        not is_fixed(node)
+        node is not None
+        and not node.domain
+        and node.op_type in op_types
         and UNDECIDED not in node.meta
-        and bool(node.outputs[0].uses() or node.outputs[0].is_graph_output())
+        and is_free(node)
     )
+
+
+def is_free(node: ir.Node) -> bool:
+    """Whether `node` is still in use, and may be fused."""
+    is_used = bool(node.outputs[0].uses()) or node.outputs[0].is_graph_output()
+    return is_used and not is_fixed(node) and APART not in node.meta
 
 
 def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:

@@ -9,10 +9,10 @@ from inferloom.passes.matching import is_near, number, operands, other_operand, 
 
 
 @fusing_rule("Erf")
-def recognise_gelu(erf: ir.Node, context: Context) -> None:
+def recognise_gelu(erf: ir.Node, context: Context) -> str | None:
     argument = unscale(operands(erf)[0])
     if not is_near(argument.factor, math.sqrt(0.5)):
-        return
+        return f"its argument is scaled by {argument.factor:.6g}, not by 1 / sqrt(2)"
     for add in read_by(erf.outputs[0], "Add"):
         if number(other_operand(add, erf.outputs[0]), erf.outputs[0]) != 1:
             continue
@@ -29,4 +29,5 @@ def recognise_gelu(erf: ir.Node, context: Context) -> None:
             ):
                 covered = [*argument.nodes, erf, add, *a.nodes, *b.nodes, product, *outer.nodes]
                 replace(last.outputs[0], "Gelu", [argument.value], {}, covered, version=20)
-                return
+                return None
+    return "its result is not used as in x * (1 + erf) / 2"

@@ -13,21 +13,21 @@ from inferloom.passes.matching import is_floating, made_by, number, operands, ot
 
 
 @fusing_rule("Sqrt")
-def recognise_layer_norm(root: ir.Node, context: Context) -> None:
+def recognise_layer_norm(root: ir.Node, context: Context) -> str | None:
     if not (add := made_by(root.inputs[0], "Add")):
-        return
+        return None
     variance = made_by(add.inputs[0], "ReduceMean") or made_by(add.inputs[1], "ReduceMean")
     if not variance or not (square := made_by(variance.inputs[0], "Pow", "Mul")):
-        return
+        return None
     epsilon = number(other_operand(add, variance.outputs[0]), variance.outputs[0])
     base, power = operands(square)
     is_square = number(power, base) == 2 if square.op_type == "Pow" else power is base
     if epsilon is None or not is_square or not (centring := _centring(base)):
-        return
+        return "what is under the root is not the mean square of x - mean(x), plus a number"
     x, mean = operands(centring[1])[0], centring[0]
     axis = _first_axis(mean)
     if axis is None or axis != _first_axis(variance) or not is_floating(x):
-        return
+        return "the two means are not both over the same last axes of floating-point numbers"
 
     deviation = root.outputs[0]
     endings: list[tuple[ir.Node, ir.Value, list[ir.Node]]]
@@ -41,6 +41,7 @@ def recognise_layer_norm(root: ir.Node, context: Context) -> None:
         if again and again[1].inputs[0] is x and _first_axis(again[0]) == axis:
             covered = [*centring, square, variance, add, root, *again, *between]
             replace(last.outputs[0], "LayerNormalization", [x], {"axis": axis, "epsilon": epsilon}, covered, version=17)
+    return None
 
 
 def _centring(value: ir.Value) -> tuple[ir.Node, ir.Node] | None:

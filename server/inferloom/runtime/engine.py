@@ -1,26 +1,33 @@
 """A loaded network: the user's graph, the plans built from it, and the running of requests."""
 
 import contextlib
+import fnmatch
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 
 from inferloom.backends.base import Cancellation, Frame, Progress, Step
-from inferloom.backends.reference import ReferenceBackend
-from inferloom.errors import Error, ResourceExhaustedError, UnsupportedError
+from inferloom.errors import Error, InvalidArgumentError, ResourceExhaustedError, UnsupportedError
 from inferloom.graph.limits import check_size
 from inferloom.graph.reader import Source, read
 from inferloom.passes.specialise import Slot, specialise
 from inferloom.runtime.checkpoint import UncoveredError
+from inferloom.runtime.layer_plans import LayerPlans
+from inferloom.runtime.loaders import replace_weights
 from inferloom.runtime.options import Options
-from inferloom.runtime.plan import Plan
+from inferloom.runtime.placement import Preferences, Wish
+from inferloom.runtime.plan import Plan, unreported
 from inferloom.runtime.signature import Signature
+from inferloom.runtime.view import ModelView
 from inferloom_client.descriptors import Description
+from inferloom_client.steps import Fusion, Timing
 
 _MOST_VARIANTS = 8
+_MOST_PROFILED_RUNS = 1000
 
 
 class PlanKey(NamedTuple):
@@ -37,13 +44,14 @@ class PlanKey(NamedTuple):
 class Request:
     """Checked inputs. `Engine.run` sets either `results` or `error`."""
 
-    __slots__ = ("cancellation", "error", "feeds", "key", "outputs", "results")
+    __slots__ = ("cancellation", "error", "feeds", "key", "outputs", "results", "timings")
 
     def __init__(self, feeds: Mapping[str, np.ndarray], outputs: Sequence[str], key: PlanKey) -> None:
         self.feeds, self.outputs, self.key = feeds, outputs, key
         self.cancellation = Cancellation()
         self.results: dict[str, np.ndarray] = {}
         self.error: Error | None = None
+        self.timings: list[Timing] | None = None
 
     def cancel(self) -> None:
         """From any thread. A running request is dropped before its next step."""
@@ -56,20 +64,27 @@ class Engine:
     def __init__(
         self, source: Source, options: Options, name: str | None = None, progress: Progress | None = None
     ) -> None:
-        report = progress or _unreported
+        report = progress or unreported
+        self.name, self.options = name or "", options
         self._prefix = f"{name}: " if name else ""
         self._variants: OrderedDict[PlanKey, Plan] = OrderedDict()
-        self._building = threading.Lock()
+        # Held while a plan is built or the user's graph is copied.
+        self.building = threading.Lock()
+        self.layer_plans = LayerPlans(self.building)
         with self.naming_errors():
-            self._user = read(source, options.cache_folder, lambda done, total: report("reading", done, total))
-            check_size(self._user.model, options.max_layers, options.max_nesting)
-            self.signature = Signature(self._user.model)
-            self._backends = options.create_backends()
-            compiles = any(backend.compiles for backend in self._backends)
-            placement = tuple(backend.name for backend in self._backends) if compiles else None
+            self._user = read(
+                source, options.cache_folder, lambda done, total: report("reading", done, total), self._prepare
+            )
+            self.model = self._user.model
+            self.signature = Signature(self.model, options.profiles)
+            self.preferences = _preferences(self.model, options)
+            compiles = any(backend.compiles for backend in self.preferences)
+            placement = tuple(backend.name for backend in self.preferences) if compiles else None
             self._key = PlanKey(self.output_names, frozenset(), options.precision, placement)
             self._plan = self._build(self._key, report)
             self._description = self.signature.describe({}, {})
+        # The view must not hold the engine, or the last reference to it would not free it.
+        self.view = ModelView(self.model, self.name, [backend.name for backend in self.preferences], self.placed().copy)
 
     @property
     def output_names(self) -> tuple[str, ...]:
@@ -80,14 +95,28 @@ class Engine:
         return list(self._plan.steps)
 
     @property
+    def fusions(self) -> list[Fusion]:
+        return list(self._plan.fusions)
+
+    def placed(self) -> dict[str, str]:
+        """The back end of each layer that is part of a step."""
+        return {name: step.backend for step in reversed(self._plan.steps) for name in step.layers}
+
+    @property
     def memory_bytes(self) -> int:
         """The weights that its plans read."""
         plans = [self._plan, *list(self._variants.values())]
         return sum({id(array): array.nbytes for plan in plans for array in plan.weights}.values())
 
     def describe(
-        self, shapes: Mapping[str, Sequence[int]] | None = None, formats: Mapping[str, str] | None = None
+        self,
+        shapes: Mapping[str, Sequence[int]] | None = None,
+        formats: Mapping[str, str] | None = None,
+        profile: str | None = None,
     ) -> Description:
+        if profile is not None:
+            with self.naming_errors():
+                shapes = {**self.signature.profile_shapes(profile), **(shapes or {})}
         if not shapes and not formats:
             return Description(list(self._description.inputs), list(self._description.outputs))
         with self.naming_errors():
@@ -115,6 +144,20 @@ class Engine:
         for key, group in groups.items():
             self._run(key, group)
 
+    def profile(self, feeds: Mapping[str, np.ndarray], runs: int) -> list[Timing]:
+        """The median time of each step over `runs` runs, after one that is not counted."""
+        if not 0 < runs <= _MOST_PROFILED_RUNS:
+            raise self._named(InvalidArgumentError(f"runs is {runs}; expected 1 to {_MOST_PROFILED_RUNS}"))
+        rounds = []
+        for _ in range(runs + 1):
+            request = self.request(feeds)
+            request.timings = []
+            self.run([request])
+            if request.error:
+                raise request.error
+            rounds.append(request.timings)
+        return [sorted(same, key=lambda each: each.seconds)[runs // 2] for same in zip(*rounds[1:], strict=False)]
+
     @contextlib.contextmanager
     def naming_errors(self) -> Iterator[None]:
         try:
@@ -124,6 +167,12 @@ class Engine:
         except MemoryError as error:
             raise self._named(ResourceExhaustedError(f"out of memory: {error}")) from None
 
+    def _prepare(self, model: ir.Model) -> None:
+        """Before its weights are copied."""
+        check_size(model, self.options.max_layers, self.options.max_nesting)
+        if self.options.weights is not None:
+            replace_weights(model, self.name, self.options.weights)
+
     def _run(self, key: PlanKey, requests: list[Request]) -> None:
         try:
             plan = self._plan if key == self._key else self._variant(key)
@@ -132,6 +181,7 @@ class Engine:
                 request.error = error
             return
         frames = [Frame(dict(request.feeds), request.cancellation) for request in requests]
+        frames[0].timings = requests[0].timings
         plan.run(frames)
         uncovered = []
         for request, frame in zip(requests, frames, strict=True):
@@ -159,9 +209,9 @@ class Engine:
         request.results = results
 
     def _variant(self, key: PlanKey) -> Plan:
-        with self._building, self.naming_errors():
+        with self.building, self.naming_errors():
             if key not in self._variants:
-                self._variants[key] = self._build(key, _unreported)
+                self._variants[key] = self._build(key, unreported)
                 if len(self._variants) > _MOST_VARIANTS:
                     self._variants.popitem(last=False)
             self._variants.move_to_end(key)
@@ -169,11 +219,8 @@ class Engine:
 
     def _build(self, key: PlanKey, progress: Progress) -> Plan:
         graph = specialise(self._user.model, key.outputs, key.supplied)
-        if key.placement is None:
-            plan = Plan(graph, [ReferenceBackend(self._backends[0].settings)], False, progress)
-        else:
-            backends = {backend.name: backend for backend in self._backends}
-            plan = Plan(graph, [backends[name] for name in key.placement], True, progress)
+        optimise = key.placement is not None
+        plan = Plan(graph, self.preferences if optimise else self.preferences.plain(), optimise, progress)
         self._user.snapshot.release_pages()
         return plan
 
@@ -181,5 +228,15 @@ class Engine:
         return type(error)(f"{self._prefix}{error}")
 
 
-def _unreported(task: str, done: int, total: int) -> None:
-    """Progress that nobody asked to see."""
+def _preferences(model: ir.Model, options: Options) -> Preferences:
+    preferences = Preferences(options.create_backends(), options.disabled_rules)
+    for patterns, is_pin in ((options.hints, False), (options.pins, True)):
+        for pattern, backend in patterns.items():
+            nodes = [
+                node for node in model.graph if node.name == pattern or fnmatch.fnmatchcase(str(node.name), pattern)
+            ]
+            if not nodes:
+                raise InvalidArgumentError(f"no layer matches the {'pin' if is_pin else 'hint'} {pattern!r}")
+            for node in nodes:
+                preferences.wish(node, Wish(backend, is_pin))
+    return preferences

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -10,9 +11,14 @@ from inferloom.backends.base import Step
 from inferloom.errors import Error, InvalidArgumentError
 from inferloom.graph.reader import Source
 from inferloom.runtime.engine import Engine, Request
-from inferloom.runtime.options import Options
-from inferloom_client.arrays import to_array
+from inferloom.runtime.loaders import Checkpoint
+from inferloom.runtime.options import BackendReport, Options
+from inferloom.runtime.profiles import read_profiles
+from inferloom.runtime.session import LocalSession
 from inferloom_client.descriptors import Description
+from inferloom_client.layers import LayerGraph
+from inferloom_client.sessions import Session, WeightsLoader
+from inferloom_client.steps import Fusion, Timing
 
 
 def load(
@@ -22,24 +28,65 @@ def load(
     precision: str = "fp32",
     threads: int | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
+    hints: Mapping[str, str] | None = None,
+    pins: Mapping[str, str] | None = None,
+    disabled_rules: Sequence[str] = (),
+    profiles: Mapping[str, Mapping[str, Any]] | None = None,
+    weights: str | os.PathLike[str] | WeightsLoader | None = None,
 ) -> "Network":
     """Read an ONNX model from a path, bytes or a ModelProto, and compile it for this machine.
 
     Each layer runs on the first of `backends` that supports it; by default they are all those present, fastest first.
     `threads` limits the cores that one run uses. Compiled kernels are kept in `cache_dir`.
+
+    `hints` and `pins` map patterns of layer names to back ends. `profiles` gives, by name, the min, opt and max shape
+    of inputs. `weights` is a checkpoint's path, or any weights loader.
     """
     if isinstance(backends, str):
         backends = None if backends == "auto" else [name.strip() for name in backends.split(",")]
     folder = None if cache_dir is None else Path(cache_dir).expanduser().absolute()
-    options = Options(None if backends is None else tuple(backends), precision, threads, folder)
+    options = Options(
+        None if backends is None else tuple(backends),
+        precision,
+        threads,
+        folder,
+        hints=hints or {},
+        pins=pins or {},
+        disabled_rules=(disabled_rules,) if isinstance(disabled_rules, str) else tuple(disabled_rules),
+        profiles=read_profiles(profiles or {}),
+        weights=Checkpoint(weights) if isinstance(weights, str | os.PathLike) else weights,
+    )
     return Network(Engine(source, options, Path(source).name if isinstance(source, str | os.PathLike) else None))
 
 
-class Network:
+class Network(LayerGraph):
     """A loaded network. It never changes, and any number of threads may use it at once."""
 
     def __init__(self, engine: Engine) -> None:
+        super().__init__(engine.name or engine.model.graph.name or "", engine.view)
         self._engine = engine
+        self.default_backend: str = engine.preferences[0].name
+        self.default_format = "LINEAR"
+        # None where the weights are the model's own.
+        self.weights_loader = engine.options.weights
+
+    def backend(self, name: str) -> BackendReport:
+        """One of the back ends that this network may use."""
+        self._engine.view.check_backend(name)
+        chosen = next(backend for backend in self._engine.preferences if backend.name == name)
+        return BackendReport(name, *chosen.survey())
+
+    def session(self) -> Session:
+        return Session(self.name, LocalSession(self._engine))
+
+    @property
+    def fusions(self) -> list[Fusion]:
+        """Where each fusing rule fired, and why it did not where it nearly matched."""
+        return self._engine.fusions
+
+    def profile(self, feeds: Mapping[str, object], runs: int = 10) -> list[Timing]:
+        """The median time of each step."""
+        return self._engine.profile(self._convert(feeds), runs)
 
     @property
     def steps(self) -> list[Step]:
@@ -47,10 +94,13 @@ class Network:
         return self._engine.steps
 
     def describe(
-        self, shapes: Mapping[str, Sequence[int]] | None = None, formats: Mapping[str, str] | None = None
+        self,
+        shapes: Mapping[str, Sequence[int]] | None = None,
+        formats: Mapping[str, str] | None = None,
+        profile: str | None = None,
     ) -> Description:
-        """The descriptors of the inputs and outputs, as concrete as the given input `shapes` make them."""
-        return self._engine.describe(shapes, formats)
+        """The descriptors of the inputs and outputs, as concrete as input `shapes` or a `profile` make them."""
+        return self._engine.describe(shapes, formats, profile)
 
     def run(self, feeds: Mapping[str, object], outputs: Sequence[str] | None = None) -> dict[str, np.ndarray]:
         """Compute the declared outputs, or any tensors named in `outputs`. The results are the caller's to keep."""
@@ -74,14 +124,10 @@ class Network:
         return [entry if isinstance(entry, Error) else entry.error or entry.results for entry in entries]
 
     def _request(self, feeds: Mapping[str, object], outputs: Sequence[str] | None) -> Request:
-        expected, arrays = self._engine.signature.inputs, {}
-        if not isinstance(feeds, Mapping):
-            with self._engine.naming_errors():
+        return self._engine.request(self._convert(feeds), [outputs] if isinstance(outputs, str) else outputs)
+
+    def _convert(self, feeds: Mapping[str, object]) -> dict[str, np.ndarray]:
+        with self._engine.naming_errors():
+            if not isinstance(feeds, Mapping):
                 raise InvalidArgumentError(f"inputs are a dict of arrays by name, not a {type(feeds).__name__}")
-        for name, value in feeds.items():
-            try:
-                arrays[name] = to_array(value, expected[name].dtype if name in expected else None)
-            except ValueError as reason:
-                with self._engine.naming_errors():
-                    raise InvalidArgumentError(f"input {name!r}: {reason}") from None
-        return self._engine.request(arrays, [outputs] if isinstance(outputs, str) else outputs)
+            return {name: self._engine.signature.convert(name, value) for name, value in feeds.items()}

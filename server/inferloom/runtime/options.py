@@ -1,7 +1,8 @@
 """How a network is to be run, and which back ends this machine offers."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from platformdirs import user_cache_path
@@ -10,6 +11,9 @@ import inferloom.backends.cpu
 import inferloom.backends.reference  # noqa: F401
 from inferloom.backends.base import BACKENDS, Backend, Settings
 from inferloom.errors import InvalidArgumentError, UnsupportedError
+from inferloom.passes.base import RULES
+from inferloom.runtime.profiles import Profile
+from inferloom_client.sessions import WeightsLoader
 
 _PREFERENCE = ("cuda", "cpu", "reference")
 _PRECISIONS = ("fp32", "fp16", "bf16")
@@ -43,12 +47,22 @@ class Options:
     # The memory that one request, or the folding of one constant, may ask for. None is half of the machine's.
     max_request_bytes: int | None = None
     max_loop_iterations: int = 1_000_000
+    # From patterns of layer names, as in a shell, to back ends. Of two that match the later counts, and a pin wins.
+    hints: Mapping[str, str] = field(default_factory=dict)
+    pins: Mapping[str, str] = field(default_factory=dict)
+    disabled_rules: tuple[str, ...] = ()
+    profiles: Mapping[str, Profile] = field(default_factory=dict)
+    # Where the weights come from instead of the model's own file.
+    weights: WeightsLoader | None = None
 
     def __post_init__(self) -> None:
         if self.precision not in _PRECISIONS:
             raise InvalidArgumentError(f"precision is {self.precision!r}; expected one of {', '.join(_PRECISIONS)}")
         if self.threads is not None and not (isinstance(self.threads, int) and self.threads > 0):
             raise InvalidArgumentError(f"threads is {self.threads!r}; expected a whole number from 1 up")
+        for name in self.disabled_rules:
+            if name not in RULES:
+                raise InvalidArgumentError(f"no fusing rule is named {name!r}; expected some of {', '.join(RULES)}")
         if self.backends is None:
             return
         reports = {report.name: report for report in survey_backends()}

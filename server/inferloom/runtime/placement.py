@@ -1,18 +1,79 @@
 """Gives each node to the first back end that takes it, and cuts the graph into the runs that become stages."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from inferloom.backends.base import Backend
-from inferloom.errors import UnsupportedError
+from inferloom.backends.base import BACKENDS, Backend
+from inferloom.backends.reference import ReferenceBackend
+from inferloom.errors import InvalidArgumentError, UnsupportedError
 from inferloom.graph.facts import fact
-from inferloom.graph.layers import label
+from inferloom.graph.layers import all_graphs, label, layers_of, subgraphs
 from inferloom.passes.branches import is_branching
 from inferloom.passes.fold_sizes import holds_sizes
 
 _MOST_LISTED = 5
+
+
+class Wish(NamedTuple):
+    """A hint tries a back end first. A pin allows no other."""
+
+    backend: str
+    is_pin: bool
+
+
+class Preferences(Sequence[Backend]):
+    """The back ends of a network, the most preferred first, and what was asked for single layers and rules."""
+
+    def __init__(self, backends: Sequence[Backend], disabled_rules: Collection[str] = ()) -> None:
+        self._backends, self.disabled_rules = list(backends), frozenset(disabled_rules)
+        self.wishes: dict[str, Wish] = {}
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._backends[index]
+
+    def __len__(self) -> int:
+        return len(self._backends)
+
+    def copy(self) -> "Preferences":
+        other = Preferences(self._backends, self.disabled_rules)
+        other.wishes = dict(self.wishes)
+        return other
+
+    def plain(self) -> "Preferences":
+        """For the unoptimised plan, which takes what the optimised one does not cover. It always has the reference."""
+        has_reference = any(isinstance(backend, ReferenceBackend) for backend in self)
+        return Preferences(self._backends if has_reference else [*self._backends, ReferenceBackend(self[0].settings)])
+
+    def wish(self, node: ir.Node, wish: Wish | None) -> None:
+        """For a layer and all that are inside it."""
+        if wish and wish.backend not in BACKENDS and wish.backend not in (backend.name for backend in self):
+            raise InvalidArgumentError(f"no back end is named {wish.backend!r}; expected one of {', '.join(BACKENDS)}")
+        if wish and wish.is_pin and wish.backend not in (names := [backend.name for backend in self]):
+            raise UnsupportedError(
+                f"{label(node)} is pinned to {wish.backend}, and the back ends in use are {', '.join(names)}"
+            )
+        inner = (each for body in subgraphs(node) for graph in all_graphs(body) for each in graph)
+        for name in (name for each in (node, *inner) for name in layers_of(each)):
+            self.wishes.pop(name, None)
+            if wish:
+                self.wishes[name] = wish
+
+    @property
+    def apart(self) -> frozenset[str]:
+        """The layers that no rule may fuse, since they may run elsewhere than their neighbours."""
+        return frozenset(name for name, wish in self.wishes.items() if wish.backend != self[0].name)
+
+    def candidates(self, node: ir.Node) -> tuple[list[Backend], bool]:
+        """The back ends to try for a node, and whether it is pinned."""
+        wishes = [self.wishes[name] for name in layers_of(node) if name in self.wishes] if self.wishes else []
+        if not wishes:
+            return self._backends, False
+        name, is_pin = max(wishes, key=lambda wish: wish.is_pin)
+        wished = [backend for backend in self if backend.name == name]
+        return wished + [backend for backend in self if backend.name != name and not is_pin], is_pin
 
 
 @dataclass
@@ -24,7 +85,7 @@ class Run:
     reason: str = ""
 
 
-def place(graph: ir.Graph, backends: Sequence[Backend]) -> list[Run]:
+def place(graph: ir.Graph, backends: Preferences) -> list[Run]:
     """Raises one error that lists every layer that no back end takes."""
     runs: list[Run] = []
     refused: dict[str, list[str]] = {}
@@ -47,13 +108,14 @@ def place(graph: ir.Graph, backends: Sequence[Backend]) -> list[Run]:
     return runs
 
 
-def _choose(node: ir.Node, backends: Sequence[Backend]) -> tuple[Backend | None, str]:
+def _choose(node: ir.Node, backends: Preferences) -> tuple[Backend | None, str]:
+    candidates, is_pinned = backends.candidates(node)
     reasons: list[str] = []
-    for backend in backends:
+    for backend in candidates:
         if (reason := backend.refusal(node)) is None:
             return backend, "; ".join(reasons)
         reasons.append(f"{backend.name}: {reason}")
-    return None, "; ".join(reasons)
+    return None, "it is pinned to " * is_pinned + "; ".join(reasons)
 
 
 def _some(layers: list[str]) -> str:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from inferloom.backends.base import Backend, Frame, Progress, Stage, Step
+from inferloom.backends.base import Frame, Progress, Stage, Step
 from inferloom.errors import CancelledError, InvalidArgumentError, InvalidModelError
 from inferloom.graph import sizes
 from inferloom.graph.facts import Fact, fact
@@ -17,7 +17,7 @@ from inferloom.passes.base import DEFINES_SIZES, Context, apply_passes
 from inferloom.passes.branches import branch_graph
 from inferloom.passes.fold_sizes import holds_sizes
 from inferloom.runtime.checkpoint import Checkpoint
-from inferloom.runtime.placement import Run, place
+from inferloom.runtime.placement import Preferences, Run, place
 
 
 class _Leg(NamedTuple):
@@ -31,12 +31,14 @@ class _Leg(NamedTuple):
 class Plan:
     """Immutable once built, and safe to run from many threads. It takes `graph` over."""
 
-    def __init__(self, graph: ir.Graph, backends: Sequence[Backend], optimise: bool, progress: Progress) -> None:
+    def __init__(self, graph: ir.Graph, backends: Preferences, optimise: bool, progress: Progress) -> None:
         context = Context(optimise=optimise, max_bytes=backends[0].settings.max_request_bytes)
+        context.disabled_rules, context.apart = backends.disabled_rules, backends.apart
         apply_passes(graph, ESSENTIAL + OPTIMISING if optimise else ESSENTIAL, context)
         self.inputs = [name_of(value) for value in graph.inputs]
         self.outputs = [name_of(value) for value in graph.outputs]
 
+        self.fusions = context.fusions
         runs = place(graph, backends)
         results = [_results(run) for run in runs]
         stages = [
@@ -91,12 +93,19 @@ class Plan:
             if not frames:
                 return
             _provide(frames, given)
-            stage.run(frames)
+            if frames[0].timings is None:
+                stage.run(frames)
+            else:
+                stage.run_timed(frames[0])
             frames = _passing(frames, checkpoint)
             for frame in frames:
                 for name in finished:
                     del frame.tensors[name]
         _provide(frames, self._given_outputs)
+
+
+def unreported(task: str, done: int, total: int) -> None:
+    """Progress that nobody asked to see."""
 
 
 def _results(run: Run) -> list[ir.Value]:
@@ -134,7 +143,7 @@ def _provide(frames: Sequence[Frame], given: list[tuple[str, Fact]]) -> None:
 class _Branch(Stage):
     """An If. Requests regroup by their condition, and each group goes through its branch's own plan together."""
 
-    def __init__(self, node: ir.Node, backends: Sequence[Backend], optimise: bool, progress: Progress) -> None:
+    def __init__(self, node: ir.Node, backends: Preferences, optimise: bool, progress: Progress) -> None:
         self._label = label(node)
         self.inputs = [name_of(value) for value in node.inputs if value is not None]
         self.outputs = [name_of(value) for value in node.outputs]

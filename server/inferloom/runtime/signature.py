@@ -12,6 +12,8 @@ from inferloom.graph.facts import Fact, declared, fact, set_fact
 from inferloom.graph.layers import name_of
 from inferloom.passes.base import Context, apply_passes
 from inferloom.passes.specialise import specialise
+from inferloom.runtime.profiles import Profile, check_covered
+from inferloom_client.arrays import to_array
 from inferloom_client.descriptors import (
     UNKNOWN,
     Description,
@@ -24,7 +26,7 @@ from inferloom_client.descriptors import (
 
 
 class Signature:
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, profiles: Mapping[str, Profile] | None = None) -> None:
         self._model, graph = model, model.graph
         for value in (*graph.inputs, *graph.outputs):
             if value.type is not None and not isinstance(value.type, ir.TensorType):
@@ -35,6 +37,42 @@ class Signature:
         self.outputs = tuple(dict.fromkeys(name_of(value) for value in graph.outputs))
         inner = [*graph.initializers.values(), *(value for node in graph for value in node.outputs if value.name)]
         self._tensors = {*self.inputs, *map(name_of, inner)}
+        self.profiles = dict(profiles or {})
+        for name, profile in self.profiles.items():
+            try:
+                _check_names(profile, self.inputs, "input")
+                for corner in zip(*profile.values(), strict=True):
+                    self._bind(dict(zip(profile, corner, strict=True)))
+            except InvalidArgumentError as error:
+                raise InvalidArgumentError(f"profile {name!r}: {error}") from None
+
+    def convert(self, name: str, value: object) -> np.ndarray:
+        """`value` as an array of the input's type, if its values survive that."""
+        _check_names([name], self.inputs, "input")
+        try:
+            return to_array(value, self.inputs[name].dtype)
+        except ValueError as reason:
+            raise self.invalid(name, reason) from None
+
+    def invalid(self, name: str, reason: object) -> InvalidArgumentError:
+        return InvalidArgumentError(f"input {name!r}: {reason}")
+
+    def zeros(self, name: str, shapes: Mapping[str, tuple[int, ...]]) -> np.ndarray:
+        """For an input, given the `shapes` of others. A size that they leave open is 1."""
+        _check_names([name], self.inputs, "input")
+        shape, dtype = _with(self.inputs[name].shape, self._bind(shapes)) or (), self.inputs[name].dtype
+        assert dtype is not None
+        return np.full([size if isinstance(size, int) else 1 for size in shape], "" if dtype.hasobject else 0, dtype)
+
+    def check_input(self, name: str, array: np.ndarray) -> None:
+        if array.dtype != self.inputs[name].dtype:
+            raise self._mismatch(name, f"{type_name(array.dtype)} {list(array.shape)}")
+        self._bind({name: array.shape})
+
+    def check_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        self._bind(shapes)
+        if self.profiles:
+            check_covered(self.profiles, shapes)
 
     def check_inputs(self, feeds: Mapping[str, np.ndarray]) -> None:
         _check_names(feeds, self.inputs, "input")
@@ -43,11 +81,15 @@ class Signature:
                 if name not in self.optional:
                     raise InvalidArgumentError(f"input {name!r} is missing; expected {self._expected(name)}")
             elif feeds[name].dtype != expected.dtype:
-                raise self._mismatch(name, f"{type_name(feeds[name].dtype)} {list(feeds[name].shape)}")
-        self._bind({name: array.shape for name, array in feeds.items()})
+                self.check_input(name, feeds[name])
+        self.check_shapes({name: array.shape for name, array in feeds.items()})
 
     def check_outputs(self, names: Sequence[str]) -> None:
         _check_names(names, self._tensors, "output", self.outputs)
+
+    def profile_shapes(self, name: str) -> dict[str, tuple[int, ...]]:
+        _check_names([name], self.profiles, "profile")
+        return {input: sizes.opt for input, sizes in self.profiles[name].items()}
 
     def describe(self, shapes: Mapping[str, Sequence[int]], formats: Mapping[str, str]) -> Description:
         _check_names(shapes, self.inputs, "input")
@@ -70,8 +112,11 @@ class Signature:
             raise InvalidArgumentError(str(error)) if shapes else error from None
         outputs = {name_of(value): _with_declared(value) for value in graph.outputs}
         return Description(
-            [_describe(name, each, IOMode.INPUT, formats, name in self.optional) for name, each in inputs.items()],
-            [_describe(name, each, IOMode.OUTPUT, formats) for name, each in outputs.items()],
+            [
+                describe_fact(name, each, IOMode.INPUT, formats.get(name, "LINEAR"), name in self.optional)
+                for name, each in inputs.items()
+            ],
+            [describe_fact(name, each, IOMode.OUTPUT, formats.get(name, "LINEAR")) for name, each in outputs.items()],
         )
 
     def _bind(self, shapes: Mapping[str, tuple[int, ...]]) -> sizes.Known:
@@ -96,10 +141,21 @@ class Signature:
         return known
 
     def _expected(self, name: str) -> str:
-        return signature(_describe(name, self.inputs[name], IOMode.INPUT, {}))
+        return signature(describe_fact(name, self.inputs[name], IOMode.INPUT))
 
     def _mismatch(self, name: str, given: str) -> InvalidArgumentError:
         return InvalidArgumentError(f"input {name!r} is {given}; expected {self._expected(name)}")
+
+
+def infer_facts(model: ir.Model) -> dict[str, Fact]:
+    """What is known of every tensor, whether or not an output needs it."""
+    names = [name_of(value) for node in model.graph for value in node.outputs if value.name]
+    optional = [name_of(value) for value in model.graph.inputs if value.is_initializer()]
+    graph = specialise(model, names, ())
+    apply_passes(graph, ("close_subgraphs", "infer_shapes"), Context())
+    inputs = dict(zip(map(name_of, model.graph.inputs), declared(list(model.graph.inputs)), strict=True))
+    inputs |= {name_of(value): fact(value) for value in graph.inputs if value.name not in optional}
+    return inputs | {name: _with_declared(value) for name, value in zip(names, graph.outputs, strict=True)}
 
 
 def _check_names(names: Iterable[str], valid: Iterable[str], kind: str, listed: Iterable[str] | None = None) -> None:
@@ -132,8 +188,8 @@ def _name(size: sizes.Size) -> str:
     return symbol.name if symbol else ""
 
 
-def _describe(
-    name: str, known: Fact, mode: IOMode, formats: Mapping[str, str], optional: bool = False
+def describe_fact(
+    name: str, known: Fact, mode: IOMode, format: str = "LINEAR", optional: bool = False
 ) -> TensorDescriptor:
     if known.dtype is None:
         raise InvalidModelError(f"output {name!r} has no type")
@@ -145,8 +201,6 @@ def _describe(
             for axis, size in enumerate(known.shape)
         ]
     try:
-        return describe_tensor(
-            name, known.dtype, shape, tuple(names), mode, format=formats.get(name, "LINEAR"), optional=optional
-        )
+        return describe_tensor(name, known.dtype, shape, tuple(names), mode, format=format, optional=optional)
     except ValueError as error:
         raise InvalidArgumentError(f"tensor {name!r}: {error}") from None

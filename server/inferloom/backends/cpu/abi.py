@@ -48,6 +48,8 @@ class Kernel:
     name: str
     source: str
     row: list[Argument | Check]
+    # Operations and bytes, for profiles.
+    cost: tuple[Size, Size] = (0, 0)
 
 
 class Request:

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import os
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -43,6 +44,8 @@ class CpuBackend(Backend):
         assert chosen is not None
         self._target = chosen
         self._cache, self._memory, self._weights = KernelCache(settings.cache_dir), memory or Memory(), Weights()
+        # The kernels of this network's plans, by name.
+        self._loaded: weakref.WeakValueDictionary[str, Library] = weakref.WeakValueDictionary()
 
     @staticmethod
     def survey() -> tuple[bool, str]:
@@ -60,29 +63,35 @@ class CpuBackend(Backend):
     def compile(self, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], progress: Progress) -> Stage:
         program = lowering.lower(nodes, outputs)
         steps, kernels, names, objects = [], [], [], {}
+        loaded = dict(self._loaded)
         for done, launch in enumerate(program.launches):
             progress("compiling", done, len(program.launches))
-            for kernel in self._kernels(launch):
+            *preparing, last = self._kernels(launch)
+            last.cost = launch.cost
+            for kernel in (*preparing, last):
                 name = f"{ENTRY}_{hashlib.sha256(kernel.source.encode()).hexdigest()[:32]}"
-                if name not in objects:
+                if name not in objects and name not in loaded:
                     objects[name] = self._object(kernel.source.replace(f"@{ENTRY}(", f"@{name}("))
                 steps.append(Step(self.name, launch.layers, kernel.name))
                 kernels.append(kernel)
                 names.append(name)
-        library, entries = self._load(list(objects.values()), names)
+        if objects:
+            fresh = dict.fromkeys(objects, self._load(list(objects.values())))
+            loaded |= fresh
+            self._loaded.update(fresh)
+        libraries, entries = {loaded[name] for name in names}, [loaded[name].address(name) for name in names]
         pool = the_pool(self._cache)
         self._cache.trim()
         progress("compiling", len(program.launches), len(program.launches))
         threads = min(self.settings.threads or pool.size, pool.size)
         resources = Resources(pool, self._memory, threads, self.settings.max_request_bytes)
-        return CpuStage(program, steps, kernels, entries, library, resources)
+        return CpuStage(program, steps, kernels, entries, libraries, resources)
 
     def _object(self, source: str) -> bytes:
         return cached_object(source, self._target, self._cache)
 
-    def _load(self, objects: list[bytes], names: list[str]) -> tuple[Any, list[int]]:
-        library = Library(objects, self._target)
-        return library, [library.address(name) for name in names]
+    def _load(self, objects: list[bytes]) -> Library:
+        return Library(objects, self._target)
 
     def _kernels(self, launch: Launch) -> Iterator[Kernel]:
         if isinstance(launch.core, Product):
@@ -110,6 +119,7 @@ class CpuBackend(Backend):
 
     def _tile_table(self, tiles: Tiles) -> Address:
         if tiles not in _loaded_tiles:
-            library, entries = self._load([self._object(tiles.source())], tiles.names())
+            library = self._load([self._object(tiles.source())])
+            entries = [library.address(name) for name in tiles.names()]
             _loaded_tiles.setdefault(tiles, (library, View.of(np.array(entries, np.int64), None)))
         return Address(_loaded_tiles[tiles][1].buffer)

@@ -1,18 +1,20 @@
 """A compiled stage: binds each request, and hands the batch to the pool in one native call."""
 
 import itertools
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from inferloom.backends.base import Step
+from inferloom.backends.base import Frame, Step, Timing
 from inferloom.backends.cpu.abi import SCRATCH_BYTES, Kernel
 from inferloom.backends.cpu.memory import Memory, address_of
 from inferloom.backends.cpu.pool import Pool
 from inferloom.backends.lowering import Program
 from inferloom.backends.lowering.stage import Bound, CompiledStage, Header
 from inferloom.backends.lowering.views import Buffer
+from inferloom.graph import sizes
 
 
 class Resources(NamedTuple):
@@ -38,11 +40,15 @@ class CpuStage(CompiledStage):
         self._weights: dict[int, np.ndarray] = {}
         super().__init__(program, steps, [kernel.row for kernel in kernels], resources.max_request_bytes)
         self._steps = np.array(list(zip(entries, self._rows, strict=True)), np.int64)
+        self._costs = [kernel.cost for kernel in kernels]
         self._steps_address = address_of(self._steps)
 
     @property
     def weights(self) -> list[np.ndarray]:
         return list(self._weights.values())
+
+    def run_timed(self, frame: Frame) -> None:
+        self.run([frame])
 
     def _address_of_weights(self, buffer: Buffer) -> int:
         assert buffer.constant is not None
@@ -62,6 +68,15 @@ class CpuStage(CompiledStage):
                 table[Header.CANCELLATION] = frame.cancellation.address
                 requests.append((frame, table, inputs, outputs))
             tables = [address_of(request[1]) for request in requests]
-            pool.run(self._steps_address, len(self._steps), tables, threads, scratch)
+            if (timings := bound[0][0].timings) is None:
+                pool.run(self._steps_address, len(self._steps), tables, threads, scratch)
+            for number, (step, cost) in enumerate(
+                zip(self.steps, self._costs, strict=True) if timings is not None else ()
+            ):
+                start = time.perf_counter()
+                pool.run(self._steps_address + number * self._steps.strides[0], 1, tables, threads, scratch)
+                seconds = time.perf_counter() - start
+                assert timings is not None
+                timings.append(Timing(step, seconds, *(sizes.evaluate(each, bound[0][0].sizes) for each in cost)))
         for frame, table, _, outputs in requests:
             self._finish(frame, table, outputs)

@@ -1,9 +1,11 @@
 """What a back end is asked to render. A launch stores one term at every position of its target."""
 
+import math
 from dataclasses import dataclass
 
-from inferloom.backends.lowering.terms import Given, Load, Term
-from inferloom.backends.lowering.views import View
+from inferloom.backends.lowering.terms import Given, Load, Term, walk
+from inferloom.backends.lowering.views import Buffer, View
+from inferloom.graph import sizes
 from inferloom.graph.sizes import Size
 
 
@@ -58,3 +60,23 @@ class Launch:
     def extents(self) -> dict[int, Size]:
         """The target's axes, slowest first."""
         return {axis: self.target.shape[axis] for axis in self.target.order}
+
+    @property
+    def cost(self) -> tuple[Size, Size]:
+        """The operations of its core, and the bytes that it reads and writes, for a profile."""
+        core, count = self.core, sizes.product(self.target.shape)
+        roots, operations, moved = [self.term], 0 * count, count * self.target.dtype.itemsize
+        if isinstance(core, Product):
+            roots.append(core.a)
+            operations = 2 * count * core.depth * math.prod(core.taps.values())
+            moved += sizes.product(core.b.shape) * core.b.dtype.itemsize
+        elif isinstance(core, Attention):
+            roots += [core.q, core.k, core.v]
+            operations = 2 * core.keys * (count + sizes.product(self.target.shape[:-1]) * core.depth)
+        read: dict[Buffer, Size] = {}
+        for term in walk(*roots):
+            if isinstance(term, Load):
+                # A gather, or a slice, reads no more of a buffer than it writes.
+                is_all = term in roots[1:] or not term.axes <= self.extents.keys()
+                read[term.buffer] = term.buffer.count if is_all else sizes.minimum(term.buffer.count, count)
+        return operations, moved + sum(elements * buffer.dtype.itemsize for buffer, elements in read.items())

@@ -16,6 +16,7 @@ from inferloom.backends.lowering.terms import Constant, SizeOf, Term, load
 from inferloom.backends.lowering.views import Buffer, View
 from inferloom.graph import sizes
 from inferloom.graph.facts import dtype_of, fact, input_facts, shape_of
+from inferloom.graph.identity import Identity
 from inferloom.graph.layers import is_fixed, layers_of, name_of
 from inferloom.graph.sizes import Shape
 from inferloom.ops.base import Call, operator_for, qualified_name
@@ -107,7 +108,7 @@ class _Builder:
     def view(self, value: ir.Value) -> View:
         if value not in self._views:
             if (array := fact(value).constant) is not None:
-                self._views[value] = View.of(array, name_of(value))
+                self._views[value] = View.of(array, Identity(array))
             else:
                 self._views[value] = View.dense(dtype_of(value), shape_of(value))
                 self._program.inputs[name_of(value)] = self._views[value].buffer

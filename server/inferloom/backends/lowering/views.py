@@ -19,7 +19,7 @@ class Buffer:
     count: Size
     # The contents, for weights. Offsets count from the array's first element.
     constant: np.ndarray | None = None
-    # Names a weight of the user's graph, and is the same in every plan of one network.
+    # Equal for buffers that show the same weights, in any plan.
     key: Hashable = None
 
 
