@@ -69,6 +69,8 @@ class Stage(ABC):
     steps: list[Step]
     # Whether each output is a new array of exactly the shape that its fact gives.
     is_exact: ClassVar[bool] = False
+    # Whether it copies its inputs to a GPU, and its outputs back.
+    is_on_gpu: ClassVar[bool] = False
 
     @property
     def weights(self) -> list[np.ndarray]:
@@ -98,6 +100,9 @@ class Settings:
     cache_dir: Path
     max_request_bytes: int
     max_loop_iterations: int
+    devices: tuple[int, ...] = (0,)
+    # A GPU architecture to compile for, such as sm_90, in place of any device.
+    architecture: str | None = None
 
 
 class Backend(ABC):
@@ -106,6 +111,8 @@ class Backend(ABC):
     name: ClassVar[str]
     # A back end that compiles is given optimised graphs and whole runs of layers; another, one layer at a time.
     compiles: ClassVar[bool]
+    # How many batches it can usefully run at once.
+    concurrency = 1
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings

@@ -90,18 +90,8 @@ class Place:
 
     def hoist(self, root: Term, coming: Sequence[int]) -> None:
         """Compute here whatever does not change in the loops over the `coming` axes."""
-        pending, seen = [(root, frozenset(coming))], set()
-        while pending:
-            term, varying = pending.pop()
-            if term in seen or isinstance(term, terms.Given):
-                continue
-            seen.add(term)
-            if not term.axes & varying:
-                self.value(term)
-            elif isinstance(term, Reduce):
-                pending.append((term.body, varying | (term.body.axes - term.axes)))
-            else:
-                pending += [(part, varying) for part in term.parts]
+        for term in terms.invariants(root, coming):
+            self.value(term)
 
     def value(self, term: Term) -> Value:
         if term not in self._values:

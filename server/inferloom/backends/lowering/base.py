@@ -41,6 +41,10 @@ class Formula(NamedTuple):
 class Builder(Protocol):
     def view(self, value: ir.Value) -> View: ...
 
+    def stored_type(self, value: ir.Value) -> np.dtype: ...
+
+    def operand_type(self, node: ir.Node) -> np.dtype: ...
+
     def store(self, target: View, term: Term, name: str) -> View: ...
 
 
@@ -51,6 +55,8 @@ class Site:
         self.call = Call(node)
         self.inputs: list[Any] = input_facts(node)
         self.shape, self.dtype = shape_of(node.outputs[0]), dtype_of(node.outputs[0])
+        # In reduced precision: the type that its result is kept in, and the type that it multiplies, if it does.
+        self.stored_type, self.operand_type = builder.stored_type(node.outputs[0]), builder.operand_type(node)
         self.store = builder.store
         self._node, self._builder = node, builder
 

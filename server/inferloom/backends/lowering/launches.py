@@ -18,7 +18,7 @@ class Product:
     """
 
     result: Given
-    # The first of `depth` adjacent elements, by row and tap, in the type of `result`. A false guard stands for zeros.
+    # The first of `depth` adjacent elements, by row and tap, in the operands' type. A false guard stands for zeros.
     a: Load
     taps: dict[int, int]
     depth: Size

@@ -59,7 +59,7 @@ def _concat(site: Site) -> View:
     parts = [site.view(slot) for slot in range(len(site.inputs))]
     axis = site.call.axis(site.call["axis"], len(site.shape))
     largest = max(parts, key=lambda part: sizes.typical(part.shape[axis]))
-    whole = View.dense(site.dtype, site.shape, largest.order if largest.shape[axis] != 1 else None)
+    whole = View.dense(site.stored_type, site.shape, largest.order if largest.shape[axis] != 1 else None)
     window = [Cut(0, size) for size in site.shape]
     window[axis] = Cut(0, 0)
     for part in parts:

@@ -26,7 +26,7 @@ def _product(site: Site, a: View, b: View) -> Product:
     matrices = View(
         b.buffer, (*batch, depth, b.shape[-1]), ((0,) * batch_rank + b.strides)[-batch_rank - 2 :], b.offset
     )
-    rows = site.adjacent(a, -1, result.dtype).broadcast((*site.shape[:column], a.shape[-1]))
+    rows = site.adjacent(a, -1, site.operand_type).broadcast((*site.shape[:column], a.shape[-1]))
     return Product(
         result, load(rows, [*range(column), None]), {}, depth, _inserted(matrices, batch_rank), batch_rank, column
     )
@@ -62,7 +62,7 @@ def _attention(site: Site) -> Formula:
     *outer, depth, keys = site.inputs[1].shape
     transposed = site.view(1).transposed([*range(len(outer)), len(outer) + 1, len(outer)])
     q, k, v = (
-        site.adjacent(view, -1, FLOAT32).broadcast((*batch, *view.shape[-2:]))
+        site.adjacent(view, -1, site.operand_type).broadcast((*batch, *view.shape[-2:]))
         for view in (site.view(0), transposed, site.view(2))
     )
     mask = load(site.view(3).broadcast((*batch, queries, keys)), [*range(query + 1), key]) if site.has(3) else None

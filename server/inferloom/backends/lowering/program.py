@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from inferloom.backends.lowering.base import LOWERINGS, Formula, Kind, Site
 from inferloom.backends.lowering.launches import Attention, Launch, Product
-from inferloom.backends.lowering.terms import Constant, SizeOf, Term, load
+from inferloom.backends.lowering.precision import OperandType, narrowed, operand_type_of
+from inferloom.backends.lowering.terms import Constant, SizeOf, Term, load, working_type
 from inferloom.backends.lowering.views import Buffer, View
 from inferloom.graph import sizes
 from inferloom.graph.facts import dtype_of, fact, input_facts, shape_of
@@ -54,8 +56,8 @@ def refusal(node: ir.Node) -> str | None:
     return lowering.refusal(call, *input_facts(node))
 
 
-def lower(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> Program:
-    builder = _Builder(set(outputs))
+def lower(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], operand_type: OperandType = working_type) -> Program:
+    builder = _Builder(set(outputs), operand_type, narrowed(nodes, outputs, operand_type))
     groups = _groups(nodes, set(outputs))
     for node in nodes:
         if node in groups:
@@ -97,9 +99,9 @@ def _groups(nodes: Sequence[ir.Node], outputs: set[ir.Value]) -> dict[ir.Node, l
 
 
 class _Builder:
-    def __init__(self, outputs: set[ir.Value]) -> None:
+    def __init__(self, outputs: set[ir.Value], operand_type: OperandType, narrow: dict[ir.Value, np.dtype]) -> None:
         self._program = Program()
-        self._outputs = outputs
+        self._outputs, self._operand_type, self._narrow = outputs, operand_type, narrow
         self._views: dict[ir.Value, View] = {}
         # The layers being lowered, and before them those that needed no launch and are credited to the next.
         self._layers: list[str] = []
@@ -113,6 +115,12 @@ class _Builder:
                 self._views[value] = View.dense(dtype_of(value), shape_of(value))
                 self._program.inputs[name_of(value)] = self._views[value].buffer
         return self._views[value]
+
+    def stored_type(self, value: ir.Value) -> np.dtype:
+        return self._narrow.get(value, dtype_of(value))
+
+    def operand_type(self, node: ir.Node) -> np.dtype:
+        return operand_type_of(node, self._operand_type)
 
     def store(self, target: View, term: Term, name: str, core: Product | Attention | None = None) -> View:
         if 0 not in target.shape:
@@ -132,7 +140,8 @@ class _Builder:
         for value in _wanted(last):
             result = results[value.index() or 0] if isinstance(results, list) else results
             if isinstance(result, Formula):
-                target = View.dense(dtype_of(value), shape_of(value), None if value in self._outputs else result.order)
+                order = None if value in self._outputs else result.order
+                target = View.dense(self.stored_type(value), shape_of(value), order)
                 result = self.store(target, result.term, "+".join(node.op_type for node in group), result.core)
             self._views[value] = result
         if len(self._program.launches) == before:
@@ -142,10 +151,10 @@ class _Builder:
         program, self._layers = self._program, []
         taken = set(program.inputs.values())
         for value in outputs:
-            view = self._views[value]
-            if view.buffer in taken or view.buffer.constant is not None or not view.is_whole:
+            view, dtype = self._views[value], dtype_of(value)
+            if view.buffer in taken or view.buffer.constant is not None or not view.is_whole or view.dtype != dtype:
                 self._layers = list(layers_of(value.producer()))  # type: ignore[arg-type]
-                view = self.store(View.dense(view.dtype, view.shape), load(view), "copy")
+                view = self.store(View.dense(dtype, view.shape), load(view), "copy")
             taken.add(view.buffer)
             program.outputs[name_of(value)] = (view.buffer, shape_of(value))
         if program.launches:

@@ -6,6 +6,7 @@ a graph in which a shared term is computed once. Half-precision numbers are wide
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -193,6 +194,39 @@ def walk(*roots: Term) -> Iterator[Term]:
         fresh = [part for part in dict.fromkeys(term.parts) if part not in seen]
         seen.update(fresh)
         pending += fresh
+
+
+def invariants(root: Term, coming: Iterable[int]) -> Iterator[Term]:
+    """The largest parts of `root` that do not change in loops over the `coming` axes."""
+    pending, seen = [(root, frozenset(coming))], set()
+    while pending:
+        term, varying = pending.pop()
+        if term in seen or isinstance(term, Given):
+            continue
+        seen.add(term)
+        if not term.axes & varying:
+            yield term
+        elif isinstance(term, Reduce):
+            pending.append((term.body, varying | (term.body.axes - term.axes)))
+        else:
+            pending += [(part, varying) for part in term.parts]
+
+
+def substituted(root: Term, old: Term, new: Term) -> Term:
+    """`root` with `new` in place of `old`, along whose axes alone `new` may change."""
+
+    @functools.cache
+    def rebuilt(term: Term) -> Term:
+        parts = tuple(map(rebuilt, term.parts))
+        if term is old or parts == term.parts:
+            return new if term is old else term
+        twin = copy.copy(term)
+        vars(twin).update(
+            {name: rebuilt(each) for name, each in vars(term).items() if isinstance(each, Term)}, parts=parts
+        )
+        return twin
+
+    return rebuilt(root)
 
 
 def merged(extents: Mapping[int, Size], roots: Sequence[Term]) -> dict[int, Size]:

@@ -66,7 +66,7 @@ def _convolution_refusal(call: Call, x: Any, weights: Any, bias: Any = None) -> 
 def _convolution(site: Site) -> Formula:
     x, weights, groups = site.view(0), site.view(1), site.call["group"]
     filters, depth, *kernel = site.inputs[1].shape
-    window, rank, dtype = slides(site.call, x, kernel), len(x.shape), working_type(site.dtype)
+    window, rank, dtype = slides(site.call, x, kernel), len(x.shape), site.operand_type
     product = None
     if depth == 1 and filters == groups > 1:
         y = _depthwise(site, site.adjacent(x, 1, x.dtype), weights, window)
@@ -82,7 +82,7 @@ def _convolution(site: Site) -> Formula:
         else:
             x = site.adjacent(x, 1, dtype)
         matrices = weights.split(0, groups, filters // groups).transposed([0, *range(3, rank + 1), 2, 1])
-        y = Given(dtype, axes=range(rank))
+        y = Given(working_type(site.dtype), axes=range(rank))
         product = Product(y, _tap(x, window, follows_channel=False), _taps(x, window), depth, matrices, 0, 1)
     return Formula(y + load(site.view(2), [1]) if site.has(2) else y, _channels_last(rank), product)
 

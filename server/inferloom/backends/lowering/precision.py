@@ -1,0 +1,48 @@
+"""Reduced precision: the type of what products multiply, and which tensors are therefore stored in that type.
+
+Only a tensor that a product, a convolution or attention reads is narrowed, since it would be rounded there anyway.
+Masks, the sums that enter a norm, and a run's own inputs and outputs keep their type. Terms are always computed, and
+products summed, in at least float32.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from inferloom.backends.lowering.terms import working_type
+from inferloom.graph.facts import dtype_of, shape_of
+from inferloom.ops.base import INTERNAL, qualified_name
+
+# From the type of a product's result to the type of its operands.
+OperandType = Callable[[np.dtype], np.dtype]
+
+# How many of its first inputs each multiplies.
+_PRODUCTS = {"MatMul": 2, "Gemm": 2, "Conv": 2, f"{INTERNAL}.Attention": 3}
+# These pass elements on unchanged, so it makes no difference whether rounding comes before or after.
+_MOVERS = {"Concat", "Dropout", "Expand", "Flatten", "Identity", "MaxPool", "Reshape", "Slice", "Split", "Squeeze"}
+_MOVERS |= {"Transpose", "Unsqueeze"}
+
+
+def operand_type_of(node: ir.Node, operand_type: OperandType) -> np.dtype:
+    dtype, first = dtype_of(node.outputs[0]), node.inputs[0] if node.inputs else None
+    # An outer product has no sum to speed up, and is how rotary embeddings multiply positions, which must stay exact.
+    is_outer = qualified_name(node) == "MatMul" and first is not None and shape_of(first)[-1] == 1
+    return working_type(dtype) if is_outer else operand_type(dtype)
+
+
+def narrowed(
+    nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], operand_type: OperandType
+) -> dict[ir.Value, np.dtype]:
+    """The tensors that are stored in a smaller type than their own."""
+    stored: dict[ir.Value, np.dtype] = {}
+    kept = set(outputs)
+    for node in reversed(nodes):
+        name, own = qualified_name(node), dtype_of(node.outputs[0])
+        if name in _MOVERS and kept.intersection(node.outputs):
+            kept.update(filter(None, node.inputs))
+        elif name in _MOVERS and (types := [stored[value] for value in node.outputs if value in stored]):
+            stored |= {value: types[0] for value in node.inputs if value is not None and dtype_of(value) == own}
+        elif name in _PRODUCTS and (dtype := operand_type_of(node, operand_type)).itemsize < own.itemsize:
+            stored |= dict.fromkeys(filter(None, node.inputs[: _PRODUCTS[name]]), dtype)
+    return {value: dtype for value, dtype in stored.items() if value not in kept}
