@@ -14,7 +14,10 @@ from inferloom_client.codec import GRPC_OPTIONS, RETRY_PUSHBACK
 from inferloom_client.pem import read_pem_files
 from inferloom_client.v1 import inference_pb2
 
-_SERVICE = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"]
+# No two of their methods share a name.
+_SERVICES = [
+    inference_pb2.DESCRIPTOR.services_by_name["InferenceService"],
+]
 _OPTIONS = (
     *GRPC_OPTIONS,
     # A new client does not inherit another's wait after failed connections, and the wait itself stays short.
@@ -102,11 +105,13 @@ class Connection:
             self._channel = self._library.secure_channel(self._address, self._credentials, _OPTIONS)
         else:
             self._channel = self._library.insecure_channel(self._address, _OPTIONS)
-        for method in _SERVICE.methods:
+        for method in (method for service in _SERVICES for method in service.methods):
             kind = "_".join(
                 "stream" if many else "unary" for many in (method.client_streaming, method.server_streaming)
             )
-            self._methods[method.name] = getattr(self._channel, kind)(f"/{_SERVICE.full_name}/{method.name}")
+            self._methods[method.name] = getattr(self._channel, kind)(
+                f"/{method.containing_service.full_name}/{method.name}"
+            )
 
 
 def _credentials(tls: TLS) -> grpc.ChannelCredentials:

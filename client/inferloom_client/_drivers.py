@@ -23,8 +23,9 @@ _Result = TypeVar("_Result")
 
 
 class BlockingDriver:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, stream_method: str = _STREAM) -> None:
         self._connection = connection
+        self._stream_method = stream_method
         self._stream: Any = None
 
     def run(self, call: Call[_Result]) -> _Result:
@@ -73,7 +74,7 @@ class BlockingDriver:
         if self._stream is None:
             self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
             self._replies: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
-            self._stream = self._connection.start(_STREAM, iter(self._requests.get, None), None)
+            self._stream = self._connection.start(self._stream_method, iter(self._requests.get, None), None)
             # gRPC's blocking read takes no timeout, so it gets a thread.
             threading.Thread(target=self._read, args=(self._stream, self._replies), daemon=True).start()
         self._requests.put(request)
@@ -84,13 +85,13 @@ class BlockingDriver:
                 replies.put(reply)
             replies.put(self._connection.disconnected(_ENDED))
         except grpc.RpcError as error:
-            replies.put(self._connection.translate(error, _STREAM))
+            replies.put(self._connection.translate(error, self._stream_method))
 
     def _receive(self, timeout: float | None) -> Outcome:
         try:
             outcome = self._replies.get(timeout=timeout)
         except queue.Empty:
-            outcome = self._connection.timed_out(_STREAM)
+            outcome = self._connection.timed_out(self._stream_method)
         if isinstance(outcome, InferloomError):
             self.close()
         return outcome

@@ -25,7 +25,7 @@ class Pause(NamedTuple):
 
 
 class Send(NamedTuple):
-    """Put a request on the inference stream, which is opened if need be."""
+    """Put a request on the driver's stream, which is opened if need be."""
 
     request: bytes
 

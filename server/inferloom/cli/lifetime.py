@@ -17,7 +17,7 @@ from inferloom.errors import UnavailableError
 from inferloom.rpc.access import Access
 from inferloom.rpc.inference import InferenceService
 from inferloom.rpc.requests import Requests
-from inferloom.rpc.server import Listener, Server, join_address
+from inferloom.rpc.server import Listener, Server, Service, join_address
 from inferloom.rpc.streams import Streams
 from inferloom.serving.admission import Admission, RequestLimits
 from inferloom.serving.catalogue import Catalogue
@@ -107,8 +107,10 @@ def _assemble(settings: Settings, repository: Repository, store: UploadStore, me
     requests = Requests(repository, settings.access, admission)
     # A stream may have one batch running and the next one waiting, but cannot fill a queue by itself.
     streams = Streams(requests, admission, min(2 * batching.max_batch, batching.max_queue), stopping)
-    service = InferenceService(repository, uploads, settings.access, requests, streams)
-    return Server(service, settings.requests.max_message_bytes, stopping)
+    services: list[Service] = [
+        InferenceService(repository, uploads, settings.access, requests, streams),
+    ]
+    return Server(services, settings.requests.max_message_bytes, stopping)
 
 
 def _cancel_on_signal() -> None:

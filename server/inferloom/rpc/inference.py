@@ -22,10 +22,10 @@ from inferloom.serving.uploads import Uploads
 from inferloom_client.messages import write_description
 from inferloom_client.v1 import inference_pb2 as messages
 
-SERVICE_NAME = messages.DESCRIPTOR.services_by_name["InferenceService"].full_name
-
 
 class InferenceService:
+    name = messages.DESCRIPTOR.services_by_name["InferenceService"].full_name
+
     def __init__(
         self, repository: Repository, uploads: Uploads, access: Access, requests: Requests, streams: Streams
     ) -> None:

@@ -1,11 +1,12 @@
-"""The gRPC server: the inference service, with standard health and reflection, on one address."""
+"""The gRPC server: our services, with standard health and reflection, on one address."""
 
 import asyncio
 import ipaddress
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 from urllib.parse import quote
 
 import grpc
@@ -13,7 +14,6 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from inferloom.errors import InvalidArgumentError, UnavailableError
-from inferloom.rpc.inference import SERVICE_NAME, InferenceService
 from inferloom.rpc.streams import unless_stopping
 from inferloom_client.codec import GRPC_OPTIONS
 from inferloom_client.pem import read_pem_files
@@ -26,6 +26,13 @@ _OPTIONS = dict(GRPC_OPTIONS) | {
 }
 
 Host = ipaddress.IPv4Address | ipaddress.IPv6Address
+
+
+class Service(Protocol):
+    # Its full name, under which health and reflection list it.
+    name: str
+
+    def handlers(self) -> dict[str, grpc.RpcMethodHandler]: ...
 
 
 @dataclass(frozen=True)
@@ -73,14 +80,17 @@ class Server:
     `drain` sets `stopping`, on which streams that would otherwise stay open end.
     """
 
-    def __init__(self, service: InferenceService, max_message_bytes: int, stopping: asyncio.Event) -> None:
+    def __init__(self, services: Sequence[Service], max_message_bytes: int, stopping: asyncio.Event) -> None:
         options = _OPTIONS | {"grpc.max_receive_message_length": max_message_bytes}
         self._server = grpc.aio.server(options=list(options.items()))
         self._stopping = stopping
         self._health = _Health(stopping)
-        self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, service.handlers())])
+        self._names = [service.name for service in services]
+        self._server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(service.name, service.handlers()) for service in services]
+        )
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        reflection.enable_server_reflection([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
+        reflection.enable_server_reflection([*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
 
     async def start(self, listener: Listener) -> str:
         """Returns the address, whose port the system picks if it was 0."""
@@ -118,7 +128,7 @@ class Server:
         await self._server.stop(None)
 
     async def _set_health(self, status: int) -> None:
-        for service in ("", SERVICE_NAME):
+        for service in ("", *self._names):
             await self._health.set(service, status)
 
 
