@@ -29,7 +29,9 @@ def text_encoder(repository: str) -> Recipe:
     names = ["input_ids", "attention_mask", "token_type_ids"]
     example = {name: torch.ones(2, 16, dtype=torch.int64) for name in names}
     axes = dict.fromkeys(names, {0: "batch", 1: "sequence"})  # noqa: RUF024
-    return Recipe(transformers.AutoModel.from_pretrained(repository), example, axes, ["last_hidden_state", "pooler_output"])
+    return Recipe(
+        transformers.AutoModel.from_pretrained(repository), example, axes, ["last_hidden_state", "pooler_output"]
+    )
 
 
 def image_classifier(repository: str) -> Recipe:
@@ -103,7 +105,9 @@ class UNet(nn.Module):
 
 
 def mobilenet() -> nn.Module:
-    return transformers.MobileNetV2ForImageClassification(transformers.MobileNetV2Config(num_labels=1000, tf_padding=False))
+    return transformers.MobileNetV2ForImageClassification(
+        transformers.MobileNetV2Config(num_labels=1000, tf_padding=False)
+    )
 
 
 def untrained(create: Callable[[], nn.Module], axes: dict[int, str], output: str) -> Recipe:

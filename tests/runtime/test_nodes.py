@@ -27,7 +27,7 @@ EXPECTED_FAILURES = [
     ("gemm_linear_(vector|rank[34]|empty).*bias|gemm_high_rank_transpose", PLACEMENTS, _TO_FIX),
     ("logsoftmax_small_log_probability_float16.*expanded(_ver18)?", ["reference"], _TO_FIX),
     ("logsoftmax_small_log_probability_(float(32|64).*expanded(_ver18)?|float64.*[01])", PLACEMENTS, _TO_FIX),
-    ("sce_small_loss_float64.*expanded|range_.*_expanded|scan_sum|scatter_with(out)?_axis", PLACEMENTS, _TO_FIX),
+    ("sce_small_loss_float64.*expanded|range_.*_expanded|scan_sum", PLACEMENTS, _TO_FIX),
 ]
 
 counts = collections.Counter()

@@ -12,6 +12,8 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
+import numpy as np
+
 _LARGEST = 2**63
 _TYPICAL = 61
 _serials = itertools.count()
@@ -185,6 +187,16 @@ def ceiling_divide(a: Size, b: Size) -> Size:
     return floor_divide(a + b - 1, b)
 
 
+def scaled(size: Size, factor: float) -> Size:
+    """Rounds down the product in float32, as exporters expect: 300 scaled by the float32 nearest 1/300 is 1."""
+    numerator, denominator = factor.as_integer_ratio()
+    if 1 in (numerator, denominator):
+        return floor_divide(size * numerator, denominator)
+    if isinstance(size, int):
+        return _FUNCTIONS["scaled"](size, numerator, denominator)
+    return _apply("scaled", (size, numerator, denominator), 0, bounds(size)[1] * (numerator // denominator + 1))
+
+
 def less(a: Size, b: Size) -> Size:
     low, high = bounds(a - b)
     return 1 if high < 0 else 0 if low >= 0 else _apply("is_negative", (a - b,), 0, 1)
@@ -246,6 +258,7 @@ def broadcast(a: Size, b: Size) -> Size:
 
 _FUNCTIONS: dict[str, Callable[..., int]] = {
     "floor_divide": lambda a, b: a // b if b else 0,
+    "scaled": lambda size, numerator, denominator: int(np.float32(size * numerator / denominator)),
     "is_negative": lambda a: int(a < 0),
     "is_zero": lambda a: int(a == 0),
     "choose": lambda condition, a, b: a if condition else b,

@@ -12,7 +12,7 @@ from inferloom.ops.base import Call, DependsOnDataError, Tensor, define, element
 BAD_INDEX = "index {} is out of range for an axis of {} elements"
 
 
-def _checked(call: Call, indices: np.ndarray, size: int) -> np.ndarray:
+def checked(call: Call, indices: np.ndarray, size: int) -> np.ndarray:
     bad = indices[(indices < -size) | (indices >= size)]
     if bad.size:
         call.require(0, BAD_INDEX, int(bad[0]), size)
@@ -29,10 +29,10 @@ def _gather(call: Call, x: np.ndarray, indices: np.ndarray) -> np.ndarray:
     if 0 in shape:
         return np.empty(shape, x.dtype)
     axis = call["axis"]
-    return np.take(x, _checked(call, indices.ravel(), x.shape[axis]), axis).reshape(shape)
+    return np.take(x, checked(call, indices.ravel(), x.shape[axis]), axis).reshape(shape)
 
 
-def _gather_elements_shape(call: Call, x: Tensor, indices: Tensor) -> Shape:
+def gather_elements_shape(call: Call, x: Tensor, indices: Tensor) -> Shape:
     problem = ("indices of shape {} do not fit data of shape {}", indices.shape, x.shape)
     call.require(int(len(x.shape) == len(indices.shape)), *problem)
     axis = call.axis(call["axis"], len(x.shape))
@@ -42,13 +42,13 @@ def _gather_elements_shape(call: Call, x: Tensor, indices: Tensor) -> Shape:
 
 
 def _gather_elements(call: Call, x: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    _gather_elements_shape(call, x, indices)
+    gather_elements_shape(call, x, indices)
     positions: list[Any] = list(np.indices(indices.shape, sparse=True))
-    positions[call["axis"]] = _checked(call, indices, x.shape[call["axis"]])
+    positions[call["axis"]] = checked(call, indices, x.shape[call["axis"]])
     return x[tuple(positions)]
 
 
-def _gather_nd_shape(call: Call, x: Tensor, indices: Tensor) -> Shape:
+def gather_nd_shape(call: Call, x: Tensor, indices: Tensor) -> Shape:
     batch = call.get("batch_dims", 0)
     problem = ("indices of shape {} do not fit data of shape {}", indices.shape, x.shape)
     call.require(int(0 <= batch < len(indices.shape)), *problem)
@@ -60,9 +60,9 @@ def _gather_nd_shape(call: Call, x: Tensor, indices: Tensor) -> Shape:
 
 
 def _gather_nd(call: Call, x: Tensor, indices: np.ndarray) -> np.ndarray:
-    _gather_nd_shape(call, x, indices)
+    gather_nd_shape(call, x, indices)
     batch = call.get("batch_dims", 0)
-    picked = [_checked(call, indices[..., each], x.shape[batch + each]) for each in range(indices.shape[-1])]
+    picked = [checked(call, indices[..., each], x.shape[batch + each]) for each in range(indices.shape[-1])]
     return x[(*np.indices(indices.shape[:-1], sparse=True)[:batch], *picked, ...)]
 
 
@@ -130,8 +130,94 @@ def _pad(call: Call, x: np.ndarray, pads: Any = None, value: Any = None, axes: A
     return crop(grown)
 
 
+def repeats(call: Call, x: Tensor, counts: Tensor) -> list[Size]:
+    listed: list[Size] = call.sizes(counts)
+    problem = ("the repeats {} do not fit shape {}", listed, x.shape)
+    call.require(int(len(listed) == len(x.shape)), *problem)
+    for count in listed:
+        call.require(sizes.at_most(0, count), *problem)
+    return listed
+
+
+def _tile_shape(call: Call, x: Tensor, counts: Tensor) -> Shape:
+    return tuple(size * count for size, count in zip(x.shape, repeats(call, x, counts), strict=True))
+
+
+def _tile(call: Call, x: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    listed: Any = repeats(call, x, counts)
+    return np.tile(x, listed)
+
+
+def single(call: Call, tensor: Tensor, what: str) -> None:
+    if tensor is not None:
+        call.require(sizes.equal(sizes.product(tensor.shape), 1), f"its {what} has shape {{}}", tensor.shape)
+
+
+def _triangle_shape(call: Call, x: Tensor, k: Tensor = None) -> Shape:
+    call.require(int(len(x.shape) >= 2), "shape {} holds no matrix", x.shape)
+    single(call, k, "diagonal")
+    return x.shape
+
+
+def _triangle(call: Call, x: np.ndarray, k: Any = None) -> np.ndarray:
+    _triangle_shape(call, x, k)
+    rows, columns = np.arange(x.shape[-2])[:, None], np.arange(x.shape[-1])
+    diagonal = 0 if k is None else k.item()
+    keep = columns - rows >= diagonal if call["upper"] else columns - rows <= diagonal
+    return np.where(keep, x, np.array("" if x.dtype.hasobject else 0, x.dtype))
+
+
+def _one_hot_shape(call: Call, indices: Tensor, depth: Tensor, values: Tensor) -> Shape:
+    single(call, depth, "depth")
+    call.same(values.shape, (2,), "its values have shape {}, not [2]", values.shape)
+    axis = call.axis(call["axis"], len(indices.shape) + 1)
+    call.require(sizes.at_most(0, count := call.sizes(depth)[0]), "its depth is {}", count)
+    return (*indices.shape[:axis], count, *indices.shape[axis:])
+
+
+def _one_hot(call: Call, indices: np.ndarray, depth: np.ndarray, values: np.ndarray) -> np.ndarray:
+    shape: Any = _one_hot_shape(call, indices, depth, values)
+    axis = call["axis"]
+    whole = np.expand_dims(indices.astype(np.int64), axis)
+    is_hot = np.where(whole < 0, whole + shape[axis], whole) == np.indices(shape, sparse=True)[axis]
+    return values[is_hot.astype(np.intp)]
+
+
+def blocks(call: Call, x: Tensor) -> tuple[Shape, Shape, Shape, list[int]]:
+    """For DepthToSpace and its inverse: the deep shape, the wide one, the first in six axes, and how those move."""
+    side = call["blocksize"]
+    problem = ("shape {} does not divide into blocks of {}", x.shape, side)
+    call.require(int(len(x.shape) == 4 and side > 0), *problem)
+    call.require(int(call.get("mode", "DCR") in ("DCR", "CRD")), "its mode is not one of ONNX's")
+    batch, channels, height, width = x.shape
+    if call.name == "DepthToSpace":
+        channels = sizes.floor_divide(channels, side * side)
+    else:
+        height, width = sizes.floor_divide(height, side), sizes.floor_divide(width, side)
+    deep, wide = (batch, channels * side * side, height, width), (batch, channels, height * side, width * side)
+    call.same(x.shape, deep if call.name == "DepthToSpace" else wide, *problem)
+    if call["mode"] == "CRD":
+        return deep, wide, (batch, channels, side, side, height, width), [0, 1, 4, 2, 5, 3]
+    return deep, wide, (batch, side, side, channels, height, width), [0, 3, 4, 1, 5, 2]
+
+
+def _depth_to_space(call: Call, x: Tensor) -> np.ndarray:
+    _, wide, parts, order = blocks(call, x)
+    return x.reshape(parts).transpose(order).reshape(wide)
+
+
+def _space_to_depth(call: Call, x: Tensor) -> np.ndarray:
+    deep, _, parts, order = blocks(call, x)
+    return x.reshape([parts[axis] for axis in order]).transpose(np.argsort(order)).reshape(deep)
+
+
+define("Tile", _tile, _tile_shape, moving_sizes(_tile))
+define("Trilu", _triangle, _triangle_shape)
+define("OneHot", _one_hot, _one_hot_shape)
+define("DepthToSpace", _depth_to_space, lambda call, x: blocks(call, x)[1])
+define("SpaceToDepth", _space_to_depth, lambda call, x: blocks(call, x)[0])
 define("Gather", _gather, _gather_shape, moving_sizes(_gather))
-define("GatherElements", _gather_elements, _gather_elements_shape)
-define("GatherND", _gather_nd, _gather_nd_shape)
+define("GatherElements", _gather_elements, gather_elements_shape)
+define("GatherND", _gather_nd, gather_nd_shape)
 define("Concat", _concat, _concat_shape, _concat_sizes)
 define("Pad", _pad, _pad_shape, covers=lambda call: call["mode"] in ("constant", "edge", "reflect", "wrap"))

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from inferloom.graph.sizes import Shape
+from inferloom.graph import sizes
+from inferloom.graph.sizes import Shape, Size
 from inferloom.ops.base import Call, Tensor, define
 
 
@@ -63,6 +64,73 @@ def _batch_normalisation(call: Call, x: np.ndarray, *statistics: np.ndarray) -> 
     return ((x.astype(np.float64) - mean) / np.sqrt(variance + call["epsilon"]) * scale + bias).astype(x.dtype)
 
 
+def channel_groups(call: Call, x: Tensor, *parameters: Tensor) -> Size:
+    """Into how many groups an instance or group normalisation divides the channels."""
+    call.require(int(len(x.shape) >= 2), "shape {} has no channels", x.shape)
+    channels, groups = x.shape[1], call.get("num_groups", x.shape[1])
+    if call.name == "GroupNormalization":
+        divides = groups > 0 and sizes.equal(sizes.floor_divide(channels, groups) * groups, channels)
+        call.require(divides, "the channels of shape {} do not divide into {} groups", x.shape, groups)
+    # Before operator set 21 there is one scale for each group.
+    count = channels if call.version >= 21 else groups
+    for each in parameters:
+        call.same(each.shape, (count,), "a scale or bias of shape {} does not fit shape {}", each.shape, x.shape)
+    return groups
+
+
+def _group_shape(call: Call, x: Tensor, *parameters: Tensor) -> Shape:
+    channel_groups(call, x, *parameters)
+    return x.shape
+
+
+def _group_normalisation(call: Call, x: np.ndarray, scale: np.ndarray, bias: np.ndarray) -> np.ndarray:
+    groups: Any = channel_groups(call, x, scale, bias)
+    if not x.size:
+        return x
+    rows = x.astype(np.float64).reshape(len(x), groups, -1)
+    y = (rows - rows.mean(2, keepdims=True)) / np.sqrt(rows.var(2, keepdims=True) + call["epsilon"])
+    y = y.reshape(len(x), len(scale), -1) * scale.astype(np.float64)[:, None] + bias.astype(np.float64)[:, None]
+    return y.reshape(x.shape).astype(x.dtype)
+
+
+def _root_mean_square(call: Call, x: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    _layer_shapes(call, x, scale)
+    axes, wide = layer_axes(call, x), x.astype(np.float64)
+    mean = np.square(wide).sum(axes, keepdims=True) / np.prod([x.shape[axis] for axis in axes], dtype=np.float64)
+    return (wide / np.sqrt(mean + call["epsilon"]) * scale.astype(np.float64)).astype(scale.dtype)
+
+
+def _unit_shape(call: Call, x: Tensor) -> Shape:
+    call.axis(call["axis"], len(x.shape))
+    return x.shape
+
+
+def _unit_length(call: Call, x: np.ndarray) -> np.ndarray:
+    _unit_shape(call, x)
+    wide = x.astype(np.float64)
+    norm = np.linalg.norm(wide, call["p"], call["axis"], keepdims=True)
+    return np.where(norm == 0, 0, wide / norm).astype(x.dtype)
+
+
+def _response_shape(call: Call, x: Tensor) -> Shape:
+    call.require(int(len(x.shape) >= 2 and 0 < call["size"] < 2**24), "its size does not fit shape {}", x.shape)
+    return x.shape
+
+
+def _local_response(call: Call, x: np.ndarray) -> np.ndarray:
+    _response_shape(call, x)
+    size, wide = call["size"], x.astype(np.float64)
+    total = np.zeros_like(wide)
+    for channel in range(x.shape[1]):
+        total[:, channel] = np.square(wide[:, max(channel - (size - 1) // 2, 0) : channel + size // 2 + 1]).sum(1)
+    return (wide / (call["bias"] + call["alpha"] / size * total) ** call["beta"]).astype(x.dtype)
+
+
+define("InstanceNormalization", _group_normalisation, _group_shape)
+define("GroupNormalization", _group_normalisation, _group_shape)
+define("RMSNormalization", _root_mean_square, _layer_shapes)
+define("LpNormalization", _unit_length, _unit_shape, covers=lambda call: call["p"] in (1, 2))
+define("LRN", _local_response, _response_shape)
 define("Softmax", lambda call, x: np.exp(log_softmax(x, softmax_axes(call, x))).astype(x.dtype), _softmax_shape)
 define("LogSoftmax", lambda call, x: log_softmax(x, softmax_axes(call, x)).astype(x.dtype), _softmax_shape)
 define("LayerNormalization", _layer_normalisation, _layer_shapes, covers=lambda call: call["stash_type"] == 1)

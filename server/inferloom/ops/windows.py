@@ -1,6 +1,8 @@
 """Operators that slide a window over the spatial axes: convolution and pooling."""
 
 import itertools
+import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -34,7 +36,8 @@ class Slide(NamedTuple):
         return (self.length - 1) * self.stride + (self.taps - 1) * self.dilation + 1
 
 
-def slides(call: Call, x: Tensor, kernel: Sequence[Size]) -> list[Slide]:
+def _settings(call: Call, x: Tensor, kernel: Sequence[Size]) -> Iterator[tuple[Size, int, int, int, Any, Any]]:
+    """For each spatial axis: its size, and the window's taps, stride, dilation and explicit pads."""
     spatial, rank = x.shape[2:], len(kernel)
     strides, dilations = call["strides"] or [1] * rank, call["dilations"] or [1] * rank
     pads, mode = call["pads"] or [0] * 2 * rank, call["auto_pad"] or "NOTSET"
@@ -43,13 +46,18 @@ def slides(call: Call, x: Tensor, kernel: Sequence[Size]) -> list[Slide]:
         int(fits), "a window of {} with these strides, pads and dilations does not fit shape {}", kernel, x.shape
     )
     call.require(int(mode in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")), "its auto_pad is not one of ONNX's")
-    result = []
     for axis, (size, taps, stride, dilation) in enumerate(zip(spatial, kernel, strides, dilations, strict=True)):
         if not isinstance(taps, int):
             raise DependsOnDataError("the size of its window depends on the request")
         before, after = (pads[axis], pads[axis + rank]) if mode == "NOTSET" else (0, 0)
         usable = min(taps, stride, dilation) > 0 and min(before, after) >= 0
         call.require(int(usable and max(taps, stride, dilation, before, after) < 2**24), "its window is out of range")
+        yield size, taps, stride, dilation, before, after
+
+
+def slides(call: Call, x: Tensor, kernel: Sequence[Size]) -> list[Slide]:
+    result, mode = [], call["auto_pad"] or "NOTSET"
+    for size, taps, stride, dilation, before, after in _settings(call, x, kernel):
         span = (taps - 1) * dilation + 1
         if mode.startswith("SAME"):
             length = sizes.ceiling_divide(size, stride)
@@ -64,6 +72,24 @@ def slides(call: Call, x: Tensor, kernel: Sequence[Size]) -> list[Slide]:
             length = sizes.floor_divide(size + before + after - span, stride) + 1
         call.require(sizes.less(0, length), "shape {} is smaller than the window {}", x.shape, kernel)
         result.append(Slide(taps, stride, dilation, before, after, length, bool(call["ceil_mode"])))
+    return result
+
+
+def spreads(call: Call, x: Tensor, kernel: Sequence[Size]) -> list[Slide]:
+    """A window in reverse: tap t of element i lands at i * stride + t * dilation - before, among `length` results."""
+    rank, mode = len(kernel), call["auto_pad"] or "NOTSET"
+    extra, asked = call["output_padding"] or [0] * rank, (call["output_shape"] or [])[-rank:]
+    fits = len(extra) == rank and len(asked) in (0, rank) and all(0 <= each < 2**24 for each in extra)
+    call.require(int(fits), "its output padding or shape does not fit shape {}", x.shape)
+    result = []
+    for axis, (size, taps, stride, dilation, before, after) in enumerate(_settings(call, x, kernel)):
+        whole = (size - 1) * stride + (taps - 1) * dilation + 1 + extra[axis]
+        length = whole - before - after
+        if asked or mode.startswith("SAME"):
+            length = asked[axis] if asked else size * stride
+            before = sizes.floor_divide(sizes.maximum(whole - length, 0) + (mode != "SAME_UPPER"), 2)
+        call.require(sizes.both(sizes.less(0, size), sizes.less(0, length)), "shape {} gives an empty result", x.shape)
+        result.append(Slide(taps, stride, dilation, before, whole - length - before, length, False))
     return result
 
 
@@ -105,17 +131,67 @@ def _convolution(call: Call, x: np.ndarray, weights: Tensor, bias: Any = None) -
     return (y if bias is None else y + widened(bias).reshape(-1, *[1] * (x.ndim - 2))).astype(x.dtype, copy=False)
 
 
+def _transposed_shape(call: Call, x: Tensor, weights: Tensor, bias: Tensor = None) -> Shape:
+    window, groups = spreads(call, x, weights.shape[2:]), call["group"]
+    channels, filters = weights.shape[0], weights.shape[1] * groups
+    problem = ("weights of shape {} in {} groups do not fit shape {}", weights.shape, groups, x.shape)
+    call.require(int(groups > 0), *problem)
+    call.same((x.shape[1], channels), (channels, sizes.floor_divide(channels, groups) * groups), *problem)
+    call.same(call["kernel_shape"] or weights.shape[2:], weights.shape[2:], "kernel_shape is not that of the weights")
+    if bias is not None:
+        call.same(bias.shape, (filters,), "a bias of shape {} does not fit {} filters", bias.shape, filters)
+    return (x.shape[0], filters, *(each.length for each in window))
+
+
+def _transposed_convolution(call: Call, x: np.ndarray, weights: Tensor, bias: Any = None) -> np.ndarray:
+    shape: Any = _transposed_shape(call, x, weights, bias)
+    window: list[Any] = spreads(call, x, weights.shape[2:])
+    groups, depth = call["group"], x.shape[1] // call["group"]
+    y: Tensor = np.zeros(
+        (*shape[:2], *(each.before + each.length + max(each.after, 0) for each in window)), widened(x).dtype
+    )
+    rows = widened(x).reshape(len(x), groups, depth, math.prod(x.shape[2:]))
+    for place in np.ndindex(weights.shape[2:]):
+        matrices = widened(weights[..., *place]).reshape(groups, depth, weights.shape[1]).swapaxes(1, 2)
+        cuts = [
+            slice(tap * each.dilation, tap * each.dilation + (size - 1) * each.stride + 1, each.stride)
+            for tap, each, size in zip(place, window, x.shape[2:], strict=True)
+        ]
+        y[..., *cuts] += (matrices @ rows).reshape(*shape[:2], *x.shape[2:])
+    y = y[..., *(slice(each.before, each.before + each.length) for each in window)]
+    return (y if bias is None else y + widened(bias).reshape(-1, *[1] * (x.ndim - 2))).astype(x.dtype, copy=False)
+
+
 def _pool_shape(call: Call, x: Tensor) -> Shape:
     return (*x.shape[:2], *(each.length for each in slides(call, x, call["kernel_shape"])))
 
 
-def _max_pool(call: Call, x: np.ndarray) -> np.ndarray:
+def index_strides(call: Call, x: Tensor) -> list[Size]:
+    """What a step along each axis adds to the indices that MaxPool gives."""
+    spatial = x.shape[2:]
+    inner = [spatial[:axis] if call["storage_order"] else spatial[axis + 1 :] for axis in range(len(spatial))]
+    return [sizes.product(each) for each in (x.shape[1:], spatial, *inner)]
+
+
+def _max_pool(call: Call, x: np.ndarray) -> list[np.ndarray]:
     wide = widened(x)
     shape: Any = _pool_shape(call, x)
     y = np.full(shape, lowest(wide.dtype), wide.dtype)
     for _, tap in _taps(wide, slides(call, x, call["kernel_shape"]), lowest(wide.dtype)):
         y = np.maximum(y, tap)
-    return y.astype(x.dtype, copy=False)
+    if call.output_count == 1:
+        return [y.astype(x.dtype, copy=False)]
+    window, found = slides(call, x, call["kernel_shape"]), np.full(shape, -1)
+    numbers: Any = sum(map(operator.mul, np.indices(x.shape, sparse=True), index_strides(call, x)))
+    for (_, tap), (_, number) in zip(_taps(wide, window, 0), _taps(numbers, window, -1), strict=True):
+        found = np.where((found < 0) & ((tap == y) | (tap != tap)), number, found)
+    return [y.astype(x.dtype, copy=False), found]
+
+
+def _lp_pool(call: Call, x: np.ndarray) -> np.ndarray:
+    powers = np.abs(x.astype(np.float64)) ** call["p"]
+    total = sum(tap for _, tap in _taps(powers, slides(call, x, call["kernel_shape"]), 0))
+    return np.asarray(total ** (1 / call["p"])).astype(x.dtype)
 
 
 def _average_pool(call: Call, x: np.ndarray) -> np.ndarray:
@@ -129,5 +205,7 @@ def _average_pool(call: Call, x: np.ndarray) -> np.ndarray:
 
 
 define("Conv", _convolution, _convolution_shape)
-define("MaxPool", _max_pool, _pool_shape, covers=lambda call: call.output_count == 1)
+define("ConvTranspose", _transposed_convolution, _transposed_shape)
+define("MaxPool", _max_pool, lambda call, x: [_pool_shape(call, x)] * call.output_count)
+define("LpPool", _lp_pool, _pool_shape, covers=lambda call: call["p"] > 0)
 define("AveragePool", _average_pool, _pool_shape)

@@ -16,7 +16,7 @@ from inferloom.backends.cache import KernelCache
 from inferloom.backends.cpu.abi import ENTRY, Kernel
 from inferloom.backends.cpu.attention import attention_kernel
 from inferloom.backends.cpu.compiler import Library, cached_object
-from inferloom.backends.cpu.loops import loop_kernel
+from inferloom.backends.cpu.loops import loop_kernel, sweep_kernel
 from inferloom.backends.cpu.memory import Memory, Weights
 from inferloom.backends.cpu.packing import pack_weights, packed_shape, packing_launch
 from inferloom.backends.cpu.pool import the_pool
@@ -25,7 +25,7 @@ from inferloom.backends.cpu.stage import CpuStage, Resources
 from inferloom.backends.cpu.target import Target, host, usable_cores
 from inferloom.backends.cpu.tiles import Tiles
 from inferloom.backends.lowering.binding import Address
-from inferloom.backends.lowering.launches import Attention, Launch, Product
+from inferloom.backends.lowering.launches import Attention, Launch, Product, Sweep
 from inferloom.backends.lowering.terms import FLOAT32
 from inferloom.backends.lowering.views import View
 from inferloom.graph.facts import fact
@@ -93,8 +93,10 @@ class CpuBackend(Backend):
     def _load(self, objects: list[bytes]) -> Library:
         return Library(objects, self._target)
 
-    def _kernels(self, launch: Launch) -> Iterator[Kernel]:
-        if isinstance(launch.core, Product):
+    def _kernels(self, launch: Launch | Sweep) -> Iterator[Kernel]:
+        if isinstance(launch, Sweep):
+            yield sweep_kernel(launch, self._target)
+        elif isinstance(launch.core, Product):
             yield from self._product_kernels(launch, launch.core)
         elif isinstance(launch.core, Attention):
             tiles = Tiles(self._target, FLOAT32)

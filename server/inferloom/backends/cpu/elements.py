@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import itertools
 import math
@@ -68,13 +69,15 @@ class Place:
             with self.code.when(self.code.value(whole) < stop):
                 yield self.vector(axis, whole, self.first_lanes(stop - whole))
 
-    def nest(self, extents: Mapping[int, Size], vector_axis: int | None = None) -> Iterator[Place]:
+    def nest(
+        self, extents: Mapping[int, Size], vector_axis: int | None = None, unrolls: bool = True
+    ) -> Iterator[Place]:
         """At every position of some axes, slowest first."""
         counts: list[Any] = list(extents.values())
         if (
             vector_axis is None
             and all(isinstance(count, int) for count in counts)
-            and math.prod(counts) <= _MOST_UNROLLED
+            and (not counts or (unrolls and math.prod(counts) <= _MOST_UNROLLED))
         ):
             for position in itertools.product(*map(range, counts)) if all(counts) else []:
                 yield self.at(dict(zip(extents, position, strict=True)))
@@ -86,7 +89,7 @@ class Place:
                 yield from place.nest(dict(rest))
         else:
             for index in self.code.range(0, stop):
-                yield from self.at({axis: index}).nest(dict(rest), vector_axis)
+                yield from self.at({axis: index}).nest(dict(rest), vector_axis, unrolls)
 
     def hoist(self, root: Term, coming: Sequence[int]) -> None:
         """Compute here whatever does not change in the loops over the `coming` axes."""
@@ -112,11 +115,16 @@ class Place:
         # A copy keeps every bit, such as those of a half-precision NaN.
         is_copy = isinstance(term, Load) and term.buffer.dtype == dtype
         bits = self._read(term) if is_copy and isinstance(term, Load) else packed(self.value(term), dtype)
+        guard, shift = (None if part is None else self.value(part) for part in (target.guard, target.shift))
         if self.vector_axis is None:
-            self.address(target).store(bits)
+            with contextlib.nullcontext() if guard is None else self.code.when(guard):
+                self.address(target).at(0 if shift is None else shift, bits.type).store(bits)
         else:
-            for pointers in self._pointers(target, None):
-                pointers.store(bits.splat(self.lanes), self.mask)
+            for pointers in self._pointers(target, shift):
+                pointers.store(bits.splat(self.lanes), self._masked(guard))
+
+    def _masked(self, guard: Value | None) -> Value | None:
+        return guard if self.mask is None else self.mask if guard is None else self.mask & guard
 
     def _compute(self, term: Term) -> Value:
         code = self.code
@@ -148,7 +156,7 @@ class Place:
             if guard is None:
                 return pointer.load(type_)
             return code.select(guard, code.select(guard, pointer, self.request.table).load(type_), 0)
-        mask = guard if self.mask is None else self.mask if guard is None else self.mask & guard
+        mask = self._masked(guard)
         result = code.variable(0, type_.by(self.lanes))
         for pointers in self._pointers(access, shift):
             result.value = pointers.load(type_.by(self.lanes), mask)

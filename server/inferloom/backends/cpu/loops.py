@@ -1,36 +1,40 @@
-"""The kernel for a launch that is only a term.
+"""The kernels for a launch that is only a term, and for a sweep. The first is:
 
 for each line of the outer axes             shared out between tasks
     for each vector of the last outer axis  a unit
         reductions
-        for the inner axes                  those along which some reduction stays the same
+        for the inner axes                  those along which some reduction stays the same, and a short fastest one
             store
 """
+
+from collections.abc import Mapping
 
 from inferloom.backends.cpu.abi import Generator, Kernel
 from inferloom.backends.cpu.builder import divide_up
 from inferloom.backends.cpu.elements import SHORTEST_VECTOR, Place, axis_to_vectorise
 from inferloom.backends.cpu.target import Target
-from inferloom.backends.lowering.launches import Launch
-from inferloom.backends.lowering.terms import Reduce, load, merged, walk
+from inferloom.backends.lowering.launches import Launch, Sweep
+from inferloom.backends.lowering.terms import Reduce, Term, load, merged, walk
 from inferloom.graph import sizes
+from inferloom.graph.sizes import Size
 
 # What moving one element costs, as multiply-adds.
 _ELEMENT_WORK = 16
+# Finding a line takes divisions, which a line no longer than this does not repay.
+_SHORT_LINE = 1024
 
 
 def loop_kernel(launch: Launch, target: Target) -> Kernel:
     generator, lanes = Generator(target), target.lanes()
     term, destination = launch.term, load(launch.target)
-    reductions = [each for each in walk(term) if isinstance(each, Reduce)]
+    reductions = _reductions(term)
     extents = merged(launch.extents, [term, destination])
-    fastest = next(reversed(extents), None)
+    fastest, vector_axis = next(reversed(extents), -1), _vector_axis(extents, term)
     inner = {axis: size for axis, size in extents.items() if any(axis not in each.axes for each in reductions)}
-    vector_axis = fastest
-    if fastest is None or any(fastest in each.axes and axis_to_vectorise(each) is not None for each in reductions):
-        vector_axis = None
-    elif isinstance(size := extents[fastest], int) and size < SHORTEST_VECTOR:
-        vector_axis, inner[fastest] = None, size
+    if isinstance(size := extents.get(fastest), int):
+        lines = sizes.product(extents.values()) if inner else sizes.product(list(extents.values())[:-1])
+        if size < SHORTEST_VECTOR or (not inner and size <= _SHORT_LINE and sizes.typical(lines) >= 16):
+            inner[fastest] = size
 
     outer = {axis: size for axis, size in extents.items() if axis not in inner}
     last, length = outer.popitem() if outer else (-1, 1)
@@ -51,6 +55,44 @@ def loop_kernel(launch: Launch, target: Target) -> Kernel:
 
     outer_count = sizes.product(outer.values()) * sizes.ceiling_divide(length, step)
     count = outer_count * sizes.minimum(sizes.product(inner.values()), 1)
-    reduced = sum(sizes.product(each.extents.values()) for each in reductions)
-    work = sizes.product(outer.values()) * length * (sizes.product(inner.values()) + reduced) * _ELEMENT_WORK
-    return generator.finish(launch.name, count, work)
+    return generator.finish(launch.name, count, _work(extents, term))
+
+
+def sweep_kernel(sweep: Sweep, target: Target) -> Kernel:
+    """A unit is a line."""
+    generator = Generator(target)
+    code = generator.code
+    for request, first, stop in generator.spans(*generator.share(generator.units)):
+        for line in code.range(first, stop):
+            start = Place(code, request, target.lanes()).located(line, sweep.lines)
+            for step in start.nest(sweep.steps, unrolls=False):
+                for store in sweep.stores:
+                    extents = merged(store.extents, [store.term, store.target])
+                    fresh = step.at({})
+                    fresh.hoist(store.term, list(store.extents))
+                    for place in fresh.nest(extents, _vector_axis(extents, store.term)):
+                        place.store(store.target, store.term)
+    lines = sizes.product(sweep.lines.values())
+    work = sum(_work(store.extents, store.term) for store in sweep.stores)
+    return generator.finish(sweep.name, lines, lines * sizes.product(sweep.steps.values()) * work)
+
+
+def _reductions(term: Term) -> list[Reduce]:
+    return [each for each in walk(term) if isinstance(each, Reduce)]
+
+
+def _vector_axis(extents: Mapping[int, Size], term: Term) -> int | None:
+    """The fastest axis, unless it is too short or a reduction makes better use of the lanes."""
+    fastest = next(reversed(list(extents)), None)
+    if fastest is None or (isinstance(size := extents[fastest], int) and size < SHORTEST_VECTOR):
+        return None
+    is_taken = any(fastest in each.axes and axis_to_vectorise(each) is not None for each in _reductions(term))
+    return None if is_taken else fastest
+
+
+def _work(extents: Mapping[int, Size], term: Term) -> Size:
+    work = sizes.product(extents.values())
+    for each in _reductions(term):
+        results = sizes.product(size for axis, size in extents.items() if axis in each.axes)
+        work += results * sizes.product(each.extents.values())
+    return work * _ELEMENT_WORK

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 import onnx_ir as ir
 
-from inferloom.backends.lowering.launches import Attention, Product
+from inferloom.backends.lowering.launches import Attention, Product, Store
 from inferloom.backends.lowering.terms import Term, load
 from inferloom.backends.lowering.views import View
 from inferloom.graph.facts import dtype_of, input_facts, shape_of
+from inferloom.graph.sizes import Size
 from inferloom.ops.base import Call
 from inferloom.registry import Table
 
@@ -45,7 +46,9 @@ class Builder(Protocol):
 
     def operand_type(self, node: ir.Node) -> np.dtype: ...
 
-    def store(self, target: View, term: Term, name: str) -> View: ...
+    def store(self, target: View, term: Term, name: str, core: Product | Attention | None = None) -> View: ...
+
+    def sweep(self, name: str, lines: dict[int, Size], steps: dict[int, Size], *stores: Store) -> None: ...
 
 
 class Site:
@@ -57,7 +60,7 @@ class Site:
         self.shape, self.dtype = shape_of(node.outputs[0]), dtype_of(node.outputs[0])
         # In reduced precision: the type that its result is kept in, and the type that it multiplies, if it does.
         self.stored_type, self.operand_type = builder.stored_type(node.outputs[0]), builder.operand_type(node)
-        self.store = builder.store
+        self.store, self.sweep = builder.store, builder.sweep
         self._node, self._builder = node, builder
 
     def has(self, slot: int) -> bool:
@@ -74,6 +77,20 @@ class Site:
 
     def copy(self, view: View, order: Sequence[int] | None = None, dtype: np.dtype | None = None) -> View:
         return self.store(View.dense(view.dtype if dtype is None else dtype, view.shape, order), load(view), "copy")
+
+    def arranged(self, view: View, order: Sequence[int] | None = None) -> View:
+        """Like `copy`, but weights are copied once and for all."""
+        if view.buffer.constant is None or not view.is_static:
+            return self.copy(view, order)
+        order = tuple(range(len(view.shape)) if order is None else order)
+        key = view.buffer.key and (view.buffer.key, view.shape, view.strides, view.offset, order)
+        return View.of(view.array().transpose(order).copy().transpose(np.argsort(order)), key)
+
+    def reshaped(self, view: View, shape: Sequence[Size]) -> View:
+        """`view` under another shape, copied if it has to be."""
+        result = view.reshaped(tuple(shape)) or self.arranged(view).reshaped(tuple(shape))
+        assert result is not None
+        return result
 
     def adjacent(self, view: View, axis: int, dtype: np.dtype) -> View:
         """`view`, or a copy of it, with this type and with neighbours along `axis` next to each other."""

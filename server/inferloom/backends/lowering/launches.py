@@ -80,3 +80,40 @@ class Launch:
                 is_all = term in roots[1:] or not term.axes <= self.extents.keys()
                 read[term.buffer] = term.buffer.count if is_all else sizes.minimum(term.buffer.count, count)
         return operations, moved + sum(elements * buffer.dtype.itemsize for buffer, elements in read.items())
+
+
+@dataclass(frozen=True)
+class Store:
+    """`target` = `term` at every position of `extents`, slowest first. Where the target's guard is false, nothing.
+
+    The positions are independent: none writes an element that another reads or writes.
+    """
+
+    target: Load
+    term: Term
+    extents: dict[int, Size]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Work that has to be done in order: a scatter, a running total, a selection or a recurrence.
+
+        for each position of `lines`        independent, so they may be shared out
+            for each position of `steps`    in order, slowest axis first
+                for each of `stores`        in order; each sees all that those before it wrote
+
+    Memory changes as it runs, so no value that one store loads may be kept for another.
+    """
+
+    layers: tuple[str, ...]
+    name: str
+    lines: dict[int, Size]
+    steps: dict[int, Size]
+    stores: tuple[Store, ...]
+
+    @property
+    def cost(self) -> tuple[Size, Size]:
+        """Like a launch's. Memory that stores read again at every step is counted once."""
+        terms = walk(*(term for store in self.stores for term in (store.target, store.term)))
+        buffers = {term.buffer for term in terms if isinstance(term, Load)}
+        return 0, sum(buffer.count * buffer.dtype.itemsize for buffer in buffers)

@@ -23,15 +23,15 @@ from inferloom.backends.lowering.views import View
 from inferloom.graph import sizes
 from inferloom.ops.base import Call
 from inferloom.ops.creation import fill_value
-from inferloom.ops.indexing import BAD_INDEX, margins
+from inferloom.ops.indexing import BAD_INDEX, blocks, margins, repeats
+from inferloom.ops.scattering import BAD_START
 from inferloom.ops.views import Cut, cuts, permutation, pieces
 
 
 @lowers(Kind.WHOLE, "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
 @lowers(Kind.WHOLE, "Dropout", refusal=lambda call, *inputs: "its mask is used" if any(call.wanted[1:]) else None)
-def _reshape(site: Site) -> View | None:
-    x = site.view(0)
-    return x.reshaped(site.shape) or site.copy(x).reshaped(site.shape)
+def _reshape(site: Site) -> View:
+    return site.reshaped(site.view(0), site.shape)
 
 
 @lowers(Kind.WHOLE, "Transpose")
@@ -68,7 +68,7 @@ def _concat(site: Site) -> View:
     return whole
 
 
-def _picked(call: Call, x: View, axes: Sequence[int | None], indices: dict[int, Term]) -> Term:
+def picked(call: Call, x: View, axes: Sequence[int | None], indices: dict[int, Term]) -> Load:
     """An element of `x`, whose axes follow `axes` or the checked `indices`."""
     checks, shifts = [], []
     for axis, given in indices.items():
@@ -84,23 +84,88 @@ def _gather(site: Site) -> Formula:
     axis = site.call.axis(site.call["axis"], len(x.shape))
     after = axis + len(indices.shape)
     index = load(indices, range(axis, after))
-    return Formula(_picked(site.call, x, [*range(axis), None, *range(after, len(site.shape))], {axis: index}))
+    return Formula(picked(site.call, x, [*range(axis), None, *range(after, len(site.shape))], {axis: index}))
 
 
 @lowers(Kind.LIGHT, "GatherElements")
 def _gather_elements(site: Site) -> Formula:
     axis = site.call.axis(site.call["axis"], len(site.shape))
     axes = [None if each == axis else each for each in range(len(site.shape))]
-    return Formula(_picked(site.call, site.view(0), axes, {axis: load(site.view(1))}))
+    return Formula(picked(site.call, site.view(0), axes, {axis: load(site.view(1))}))
 
 
 @lowers(Kind.LIGHT, "GatherND")
 def _gather_nd(site: Site) -> Formula:
     x, indices, batch = site.view(0), site.view(1), site.call.get("batch_dims", 0)
-    *outer, depth = site.inputs[1].shape
+    return Formula(picked_by_rows(site.call, x, indices, batch))
+
+
+def picked_by_rows(call: Call, x: View, indices: View, batch: int = 0) -> Load:
+    """An element of `x` whose first indices, after `batch` shared axes, are a row of `indices`."""
+    *outer, depth = indices.shape
+    assert isinstance(depth, int)
     whole = [Cut(0, size) for size in outer]
     picks: dict[int, Term] = {batch + each: load(indices.cut([*whole, Cut(each, 1)])) for each in range(depth)}
-    return Formula(_picked(site.call, x, [*range(batch), *[None] * depth, *range(len(outer), len(site.shape))], picks))
+    rest = range(len(outer), len(outer) + len(x.shape) - batch - depth)
+    return picked(call, x, [*range(batch), *[None] * depth, *rest], picks)
+
+
+def scalar(view: View) -> Load:
+    """The element of a tensor that has only one."""
+    return load(view, [None] * len(view.shape))
+
+
+@lowers(Kind.WHOLE, "Tile")
+def _tile(site: Site) -> View:
+    x = site.view(0)
+    whole = target = View.dense(site.dtype, site.shape, x.order)
+    for axis, count in reversed(list(enumerate(repeats(site.call, *site.inputs)))):
+        target = target.split(axis, count, x.shape[axis])
+    site.store(target, load(x, range(1, len(target.shape), 2)), "Tile")
+    return whole
+
+
+@lowers(Kind.WHOLE, "DepthToSpace", "SpaceToDepth")
+def _move_blocks(site: Site) -> View:
+    x, side = site.view(0), site.call["blocksize"]
+    _, _, parts, order = blocks(site.call, x)
+    y = View.dense(site.dtype, site.shape, x.order)
+    deep, wide = (x, y) if site.call.name == "DepthToSpace" else (y, x)
+    deep = deep.split(1, parts[1], parts[2] * parts[3]).split(2, parts[2], parts[3]).transposed(order)
+    wide = wide.split(3, parts[5], side).split(2, parts[4], side)
+    source, target = (deep, wide) if site.call.name == "DepthToSpace" else (wide, deep)
+    site.store(target, load(source), site.call.name)
+    return y
+
+
+@lowers(Kind.LIGHT, "Trilu")
+def _triangle(site: Site) -> Formula:
+    above = Position(len(site.shape) - 1) - Position(len(site.shape) - 2)
+    diagonal = scalar(site.view(1)) if site.has(1) else 0
+    return Formula(load(site.view(0), guard=above >= diagonal if site.call["upper"] else above <= diagonal))
+
+
+@lowers(Kind.LIGHT, "OneHot")
+def _one_hot(site: Site) -> Formula:
+    rank, values = len(site.shape), site.view(2)
+    axis = site.call.axis(site.call["axis"], rank)
+    index = load(site.view(0), [each for each in range(rank) if each != axis]).to(INDEX)
+    is_hot = where(index < 0, index + SizeOf(site.shape[axis]), index).equals(Position(axis))
+    return Formula(where(is_hot, *(scalar(values.cut([Cut(place, 1)])) for place in (1, 0))))
+
+
+@lowers(Kind.LIGHT, "TensorScatter")
+def _tensor_scatter(site: Site) -> Formula:
+    cache, update, call = site.view(0), site.view(1), site.call
+    axis = call.axis(call["axis"], len(site.shape))
+    room, length = SizeOf(cache.shape[axis]), SizeOf(update.shape[axis])
+    start: Term = load(site.view(2), [0]) if site.has(2) else Constant(0, INDEX)
+    fits = start >= 0 if call["mode"] == "circular" else (start >= 0) & (start <= room - length)
+    place = Position(axis) - (start - start / room * room)
+    place = where(place < 0, place + room, place)
+    is_new = Check(fits, call.label, BAD_START, start, room) & (place < length)
+    axes = [None if each == axis else each for each in range(len(site.shape))]
+    return Formula(where(is_new, load(update, axes, place * SizeOf(update.strides[axis]), is_new), load(cache)))
 
 
 def _pad_refusal(call: Call, *inputs: Any) -> str | None:
@@ -116,7 +181,7 @@ def _pad(site: Site) -> Formula:
     x, call = site.view(0), site.call
     amounts = {axis: pair[0] for axis, pair in enumerate(margins(call, *site.inputs)) if pair != (0, 0)}
     if call["mode"] == "constant":
-        fill = load(site.view(2), [None] * len(site.inputs[2].shape)) if site.has(2) else call.get("value", 0)
+        fill = scalar(site.view(2)) if site.has(2) else call.get("value", 0)
         return Formula(padded(x, amounts, fill), x.order)
     shift: Term = Constant(0, INDEX)
     checks = []

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from inferloom.backends.lowering.base import LOWERINGS, Formula, Kind, Site
-from inferloom.backends.lowering.launches import Attention, Launch, Product
+from inferloom.backends.lowering.launches import Attention, Launch, Product, Store, Sweep
 from inferloom.backends.lowering.precision import OperandType, narrowed, operand_type_of
 from inferloom.backends.lowering.terms import Constant, SizeOf, Term, load, working_type
 from inferloom.backends.lowering.views import Buffer, View
@@ -20,7 +20,7 @@ from inferloom.graph import sizes
 from inferloom.graph.facts import dtype_of, fact, input_facts, shape_of
 from inferloom.graph.identity import Identity
 from inferloom.graph.layers import is_fixed, layers_of, name_of
-from inferloom.graph.sizes import Shape
+from inferloom.graph.sizes import Shape, Size
 from inferloom.ops.base import Call, operator_for, qualified_name
 from inferloom.ops.pointwise import PLAIN_TYPES
 from inferloom.passes.base import UNDECIDED
@@ -34,7 +34,7 @@ _MOST_OPERANDS = 32
 class Program:
     """Inputs and outputs are dense and in C order, and no two of them share a buffer."""
 
-    launches: list[Launch] = field(default_factory=list)
+    launches: list[Launch | Sweep] = field(default_factory=list)
     inputs: dict[str, Buffer] = field(default_factory=dict)
     outputs: dict[str, tuple[Buffer, Shape]] = field(default_factory=dict)
 
@@ -124,10 +124,16 @@ class _Builder:
 
     def store(self, target: View, term: Term, name: str, core: Product | Attention | None = None) -> View:
         if 0 not in target.shape:
-            layers = tuple(dict.fromkeys(self._uncredited + self._layers))
-            self._program.launches.append(Launch(layers, name, target, term, core))
-            self._uncredited = []
+            self._program.launches.append(Launch(self._credit(), name, target, term, core))
         return target
+
+    def sweep(self, name: str, lines: dict[int, Size], steps: dict[int, Size], *stores: Store) -> None:
+        if 0 not in (*lines.values(), *steps.values()):
+            self._program.launches.append(Sweep(self._credit(), name, lines, steps, stores))
+
+    def _credit(self) -> tuple[str, ...]:
+        layers, self._uncredited = tuple(dict.fromkeys(self._uncredited + self._layers)), []
+        return layers
 
     def add(self, group: list[ir.Node]) -> None:
         last, before = group[-1], len(self._program.launches)

@@ -1,4 +1,4 @@
-"""Lowerings of reductions, softmax and the normalisations."""
+"""Lowerings of reductions and softmax."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,12 +6,25 @@ from typing import Any
 import numpy as np
 
 from inferloom.backends.lowering.base import Formula, Kind, Site, floats_only, lowers
-from inferloom.backends.lowering.terms import FLOAT64, Reduce, SizeOf, Term, apply, load, working_type
+from inferloom.backends.lowering.terms import (
+    FLOAT64,
+    INDEX,
+    Position,
+    Reduce,
+    SizeOf,
+    Term,
+    apply,
+    load,
+    where,
+    working_type,
+)
 from inferloom.backends.lowering.views import View
 from inferloom.graph import sizes
 from inferloom.ops.base import highest, lowest
-from inferloom.ops.normalisation import layer_axes, softmax_axes
+from inferloom.ops.normalisation import softmax_axes
 from inferloom.ops.reductions import reduced_axes
+
+_LONG_RUN, _SHORT_RUN = 4096, 32
 
 
 class Along:
@@ -57,6 +70,7 @@ _reduction("ReduceMin", Along.minimum, rounds=False)
 _reduction("ReduceL1", lambda along, x: along.sum(abs(x)))
 _reduction("ReduceL2", lambda along, x: apply("sqrt", along.sum(x * x)), refusal=floats_only)
 _reduction("ReduceSumSquare", lambda along, x: along.sum(x * x))
+_reduction("ReduceLogSum", lambda along, x: apply("log", along.sum(x)), refusal=floats_only)
 _reduction("GlobalAveragePool", Along.mean)
 _reduction("GlobalMaxPool", Along.maximum, rounds=False)
 
@@ -72,28 +86,51 @@ def _softmax(site: Site) -> Formula:
     return Formula(apply("exp", load(x) - top) * (1 / total).to(top.dtype), along.order)
 
 
-@lowers(Kind.HEAVY, "LayerNormalization")
-def _layer_normalisation(site: Site) -> list[Formula]:
-    x = site.view(0)
-    along = Along(x, layer_axes(site.call, x))
-    mean = along.mean(along.element)
-    centred = along.element - mean
-    inverse = 1 / apply("sqrt", along.mean(centred * centred) + site.call["epsilon"])
-    y = (load(x) - mean) * inverse
-    y = y * site.spread(1) if site.has(1) else y
-    y = y + site.spread(2) if site.has(2) else y
-    return [Formula(term, along.order) for term in (y, mean, inverse)]
+@lowers(Kind.HEAVY, "ReduceLogSumExp", refusal=floats_only)
+def _log_sum_exp(site: Site) -> Formula:
+    along = Along(site.view(0), reduced_axes(site.call, *site.inputs), site.call["keepdims"])
+    top = along.maximum(along.element)
+    top = where(abs(top) < np.inf, top, 0)
+    total = along.sum(apply("exp", along.element - top).to(FLOAT64))
+    return Formula(apply("log", total).to(top.dtype) + top, along.order)
 
 
-@lowers(Kind.LIGHT, "BatchNormalization")
-def _batch_normalisation(site: Site) -> Formula:
-    x = load(site.view(0))
-    views = [site.view(slot) for slot in range(1, 5)]
-    channel = [1 if len(site.shape) > 1 else None]
-    scale, bias, mean, variance = (load(view, channel).to(x.dtype) for view in views)
-    factor = scale / apply("sqrt", variance + site.call["epsilon"])
-    if all(each.constant is not None for each in site.inputs[1:]):
-        with np.errstate(all="ignore"):
-            array = views[0].array().astype(float) / np.sqrt(views[3].array().astype(float) + site.call["epsilon"])
-        factor = load(View.of(array.astype(x.dtype), None), channel)
-    return Formula((x - mean) * factor + bias, site.view(0).order)
+def lp_norm(total: Callable[[Term], Term], x: Term, p: int) -> Term:
+    if p <= 2:
+        return total(abs(x)) if p == 1 else apply("sqrt", total(x * x))
+    return apply("pow", total(apply("pow", abs(x), p)), 1 / p)
+
+
+@lowers(Kind.HEAVY, "GlobalLpPool")
+def _global_lp_pool(site: Site) -> Formula:
+    along = Along(site.view(0), reduced_axes(site.call, *site.inputs))
+    return Formula(lp_norm(along.sum, along.element.to(FLOAT64), site.call["p"]).to(along.element.dtype), along.order)
+
+
+@lowers(Kind.HEAVY, "ArgMax", "ArgMin")
+def _extreme(site: Site) -> Formula:
+    x, call = site.view(0), site.call
+    axis = call.axis(call["axis"], len(x.shape))
+    along = Along(x, [axis], call["keepdims"])
+    element, position = along.element, Position(len(x.shape) + axis)
+    best = along.maximum(element) if call.name == "ArgMax" else along.minimum(element)
+    is_best = element.equals(best) | ~element.equals(element)
+    if call["select_last_index"]:
+        return Formula(along.maximum(where(is_best, position, 0)), along.order)
+    return Formula(along.minimum(where(is_best, position, highest(INDEX))), along.order)
+
+
+def partial_totals(
+    site: Site, x: View, axis: int, function: str, element: Callable[[Term], Term] = lambda x: x
+) -> View:
+    """`element` of `x` combined over short runs of `axis`, by a function that starts from 0.
+
+    Runs can be shared out, and are read in the order of memory even if `axis` is not the fastest.
+    """
+    rank, size = len(x.shape), x.shape[axis]
+    count = sizes.ceiling_divide(size, _LONG_RUN if x.order[-1] == axis else _SHORT_RUN)
+    length = sizes.ceiling_divide(size, sizes.maximum(count, 1))
+    exists = None if count * length == size else Position(axis) * SizeOf(length) + Position(rank) < SizeOf(size)
+    term = element(load(x.split(axis, count, length), [*range(axis + 1), rank, *range(axis + 1, rank)], guard=exists))
+    target = View.dense(term.dtype, (*x.shape[:axis], count, *x.shape[axis + 1 :]), x.order)
+    return site.store(target, Reduce(function, 0, {rank: length}, where(exists, term, 0)), "partial totals")

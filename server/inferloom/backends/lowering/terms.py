@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -168,6 +169,16 @@ def where(condition: Term | None, a: Any, b: Any) -> Term:
     """`a` where there is no condition."""
     dtype = (a if isinstance(a, Term) else b).dtype
     return Apply("where", [condition, _term(a, dtype), _term(b, dtype)], dtype) if condition else a
+
+
+# Stands in for NumPy in the formulas that an operator's definition shares with its lowering.
+AS_NUMPY = SimpleNamespace(
+    where=where,
+    **{
+        name: functools.partial(apply, name)
+        for name in ("ceil", "exp", "expm1", "floor", "log1p", "maximum", "minimum", "tanh")
+    },
+)
 
 
 def all_of(conditions: Iterable[Term]) -> Term | None:

@@ -1,14 +1,17 @@
 """Lowerings of convolution and pooling. A convolution wants its channels adjacent, and leaves them so."""
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from inferloom.backends.lowering.base import Formula, Kind, Site, floats_only, lowers
+from inferloom.backends.lowering.contractions import multiplied
 from inferloom.backends.lowering.launches import Product
 from inferloom.backends.lowering.movement import padded
+from inferloom.backends.lowering.reductions import lp_norm
 from inferloom.backends.lowering.terms import (
     Given,
     Load,
@@ -25,7 +28,7 @@ from inferloom.backends.lowering.terms import (
 from inferloom.backends.lowering.views import View
 from inferloom.graph import sizes
 from inferloom.ops.base import Call, lowest
-from inferloom.ops.windows import Slide, slides
+from inferloom.ops.windows import Slide, index_strides, slides, spreads
 
 # A kernel keeps the address of every tap for each of the rows that it is working on.
 MOST_TAPS = 1024
@@ -88,21 +91,95 @@ def _convolution(site: Site) -> Formula:
 
 
 def _depthwise(site: Site, x: View, weights: View, window: Sequence[Slide]) -> Term:
-    if weights.buffer.constant is None or not weights.is_static:
-        weights = site.adjacent(weights, 0, weights.dtype)
-    else:
-        weights = View.of(np.asfortranarray(weights.array()), None)
+    weights = site.arranged(weights, [*range(1, len(weights.shape)), 0])
     taps = _taps(x, window)
     return Reduce("add", 0, taps, _tap(x, window) * load(weights, [1, None, *taps]))
 
 
+@lowers(Kind.HEAVY, "ConvTranspose", refusal=_convolution_refusal)
+def _transposed_convolution(site: Site) -> Formula:
+    """A product gives every element's share for every tap, and each result adds up the shares that land on it."""
+    x, weights, groups = site.view(0), site.view(1), site.call["group"]
+    channels, filters, *kernel = site.inputs[1].shape
+    rank, depth = len(x.shape), channels // groups
+    taps: dict[int, sizes.Size] = {}
+    places, used, inside = [], [], []
+    for axis, slide in enumerate(spreads(site.call, x, kernel), 2):
+        place, turn = Position(axis) + SizeOf(slide.before), Position(rank + axis)
+        tap: Term
+        if slide.dilation == 1:
+            # Only every stride-th tap can land here.
+            taps[rank + axis] = -(-slide.taps // slide.stride)
+            source = place / slide.stride - turn
+            tap = place - source * slide.stride
+            lands = tap < slide.taps
+        else:
+            taps[rank + axis], tap = slide.taps, turn
+            source = (place - tap * slide.dilation) / slide.stride
+            lands = (source * slide.stride + tap * slide.dilation).equals(place)
+        inside.append(lands & (source >= 0) & (source < SizeOf(x.shape[axis])))
+        places.append(source)
+        used.append(tap)
+
+    def element(view: View, axes: list[int | None], indices: list[Term], *shifts: Term) -> Term:
+        steps = [index * SizeOf(stride) for index, stride in zip(indices, view.strides[len(axes) :], strict=False)]
+        return load(
+            view,
+            [*axes, *[None] * (len(view.shape) - len(axes))],
+            functools.reduce(operator.add, [*steps, *shifts]),
+            all_of(inside),
+        )
+
+    if depth == filters == 1:
+        weights = site.arranged(weights, [*range(1, rank), 0])
+        share = element(site.adjacent(x, 1, x.dtype), [0, 1], places) * element(weights, [1, None], used)
+    else:
+        by_tap = weights.split(0, groups, depth).transposed([0, 1, *range(3, rank + 1), 2])
+        matrices = site.reshaped(by_tap, (groups, depth, math.prod(kernel) * filters))
+        shares = multiplied(site, x.transposed(_channels_last(rank)), matrices, working_type(site.dtype))
+        shares = site.reshaped(shares, (*shares.shape[:-1], groups, *kernel, filters))
+        shares = shares.transposed([0, 2 * rank - 2, *range(1, rank - 1), *range(rank, 2 * rank - 2), rank - 1])
+        later_groups = [Position(1) / filters * ((math.prod(kernel) - 1) * filters)] if groups > 1 else []
+        shares = replace(
+            shares,
+            shape=(shares.shape[0], site.shape[1], *shares.shape[2:]),
+            strides=(shares.strides[0], 1, *shares.strides[2:]),
+        )
+        share = element(shares, [0, 1], places + used, *later_groups)
+    y = Reduce("add", 0, taps, share)
+    return Formula(y + load(site.view(2), [1]) if site.has(2) else y, _channels_last(rank))
+
+
+@lowers(Kind.HEAVY, "LpPool")
+def _lp_pool(site: Site) -> Formula:
+    x = site.view(0)
+    window = slides(site.call, x, site.call["kernel_shape"])
+    return Formula(
+        lp_norm(functools.partial(Reduce, "add", 0, _taps(x, window)), _tap(x, window), site.call["p"]), x.order
+    )
+
+
 @lowers(Kind.HEAVY, "MaxPool")
-def _max_pool(site: Site) -> Formula:
+def _max_pool(site: Site) -> list[Formula]:
     x = site.view(0)
     window = slides(site.call, x, site.call["kernel_shape"])
     element = _tap(x, window)
     least = lowest(element.dtype)
-    return Formula(Reduce("maximum", least, _taps(x, window), where(element.guard, element, least)), x.order)
+    taps = _taps(x, window)
+    best = Reduce("maximum", least, taps, where(element.guard, element, least))
+
+    # The index is that of the first tap that holds the maximum.
+    is_best = all_of(filter(None, [element.guard, element.equals(best) | ~element.equals(element)]))
+    count = math.prod(taps.values())
+    paces = [math.prod(list(taps.values())[axis + 1 :]) for axis in range(len(taps))]
+    number = functools.reduce(operator.add, map(operator.mul, map(Position, taps), paces))
+    first = Reduce("minimum", count, taps, where(is_best, number, count))
+    places: list[Term] = [Position(0), Position(1)]
+    for axis, (slide, pace) in enumerate(zip(window, paces, strict=True), 2):
+        tap = first / pace - first / (pace * slide.taps) * slide.taps
+        places.append(Position(axis) * slide.stride + tap * slide.dilation - SizeOf(slide.before))
+    index = functools.reduce(operator.add, map(operator.mul, places, map(SizeOf, index_strides(site.call, x))))
+    return [Formula(best, x.order), Formula(where(first < count, index, -1), x.order)]
 
 
 @lowers(Kind.HEAVY, "AveragePool")

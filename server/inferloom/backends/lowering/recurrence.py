@@ -1,0 +1,143 @@
+"""The lowering of RNN, GRU and LSTM: one product for the inputs of all steps, and then a sweep through time.
+
+A line of the sweep is one direction of one sequence.
+"""
+
+from typing import Any
+
+from inferloom.backends.lowering.base import Kind, Site, lowers
+from inferloom.backends.lowering.contractions import multiplied
+from inferloom.backends.lowering.launches import Store
+from inferloom.backends.lowering.terms import (
+    AS_NUMPY,
+    INDEX,
+    Check,
+    Constant,
+    Load,
+    Position,
+    Reduce,
+    SizeOf,
+    Term,
+    load,
+    where,
+    working_type,
+)
+from inferloom.backends.lowering.views import View
+from inferloom.ops.recurrence import BAD_LENGTH, recurrence
+
+_SIDE, _ROW, _UNIT, _STEP, _GATE, _SUMMED = range(6)
+_BIAS, _LENGTHS, _FIRST_HIDDEN, _FIRST_CELL, _PEEPHOLES = range(3, 8)
+
+
+@lowers(Kind.WHOLE, "RNN", "GRU", "LSTM")
+def _recurrent(site: Site) -> list[View]:
+    return _Recurrence(site).lower()
+
+
+class _Recurrence:
+    def __init__(self, site: Site) -> None:
+        self._site, self._form = site, recurrence(site.call, *site.inputs)
+        steps, batch, hidden, gates, backwards, _ = self._form
+        self._dtype, self._shape = working_type(site.dtype), (len(backwards), batch, hidden)
+        self._stores: list[Store] = []
+
+        self._length: Term = SizeOf(steps)
+        self._is_live: Term | None = None
+        if site.has(_LENGTHS):
+            given = load(site.view(_LENGTHS), [_ROW]).to(INDEX)
+            fits = Check((given >= 0) & (given <= self._length), site.call.label, BAD_LENGTH, given, self._length)
+            self._length = where(fits, given, 0)
+            self._is_live = Position(_STEP) < self._length
+        is_backwards = Position(_SIDE) >= (backwards.index(True) if any(backwards) else 1)
+        self._time = where(is_backwards, self._length - 1 - Position(_STEP), Position(_STEP))
+
+        x, width = site.view(0), len(backwards) * gates * hidden
+        w = site.reshaped(site.view(1), (1, width, x.shape[2])).transposed((0, 2, 1))
+        inputs = multiplied(site, x, w, self._dtype).split(2, len(backwards), gates * hidden).split(3, gates, hidden)
+        self._inputs = inputs.transposed((1, 0, 2, 3, 4)) if site.call["layout"] else inputs
+        self._weights = site.adjacent(site.view(2), 2, site.dtype).split(1, gates, hidden)
+        # What the hidden state adds to each gate.
+        self._gates = View.dense(self._dtype, (len(backwards), batch, gates, hidden))
+
+    def lower(self) -> list[View]:
+        site, (sides, batch, hidden) = self._site, self._shape
+        states = [self._start(_FIRST_HIDDEN), *([self._start(_FIRST_CELL)] if site.call.name == "LSTM" else [])]
+        cell: Any = {"RNN": self._plain, "GRU": self._gated, "LSTM": self._long}[site.call.name]
+        cell(*states)
+        # With the directions side by side, joining them needs no copy.
+        order = (2, 0, 1, 3) if site.call["layout"] else (0, 2, 1, 3)
+        history = View.dense(site.dtype, (self._form.steps, sides, batch, hidden), order)
+        if self._is_live:
+            site.store(history, Constant(0, site.dtype), "clear")
+        self._stores.append(Store(self._now(history, [_SIDE, _ROW, _UNIT]), load(states[0]), {_UNIT: hidden}))
+        site.sweep(site.call.name, {_SIDE: sides, _ROW: batch}, {_STEP: self._form.steps}, *self._stores)
+        states = [each if each.dtype == site.dtype else site.copy(each, None, site.dtype) for each in states]
+        if site.call["layout"]:
+            return [history.transposed((2, 0, 1, 3)), *(each.transposed((1, 0, 2)) for each in states)]
+        return [history, *states]
+
+    def _plain(self, h: View) -> None:
+        self._multiply(h, 0, 1)
+        self._set(h, self._activated(0, self._input(0) + self._gate(0)))
+
+    def _gated(self, h: View) -> None:
+        is_linear = self._site.call["linear_before_reset"]
+        self._multiply(h, 0, 3 if is_linear else 2)
+        update, reset = (self._activated(0, self._input(gate) + self._gate(gate)) for gate in (0, 1))
+        if not is_linear:
+            self._set(kept := View.dense(self._dtype, self._shape), reset * load(h))
+            self._multiply(kept, 2, 1)
+        candidate = self._activated(1, self._input(2) + (reset * self._gate(2) if is_linear else self._gate(2)))
+        self._set(h, (1 - update) * candidate + update * load(h))
+
+    def _long(self, h: View, c: View) -> None:
+        def opening(gate: int) -> Term:
+            total = self._input(gate) + self._gate(gate)
+            return self._activated(
+                0, total + self._part(_PEEPHOLES, gate) * load(c) if self._site.has(_PEEPHOLES) else total
+            )
+
+        self._multiply(h, 0, 4)
+        enter = opening(0)
+        forget = 1 - enter if self._site.call["input_forget"] else opening(2)
+        self._set(c, forget * load(c) + enter * self._activated(1, self._input(3) + self._gate(3)))
+        self._set(h, opening(1) * self._activated(2, load(c)))
+
+    def _start(self, slot: int) -> View:
+        site = self._site
+        first: Term = Constant(0, self._dtype)
+        if site.has(slot):
+            first = load(site.view(slot), [_ROW, _SIDE, _UNIT] if site.call["layout"] else None)
+        return site.store(View.dense(self._dtype, self._shape), where(self._length > 0, first, 0), "first state")
+
+    def _multiply(self, state: View, first: int, count: int) -> None:
+        """Work out what `state` adds to `count` gates."""
+        hidden, weights, gates = self._form.hidden, self._weights, self._gates
+        weight = load(weights, [_SIDE, _GATE, _UNIT, _SUMMED], SizeOf(first * weights.strides[1]))
+        total = Reduce("add", 0, {_SUMMED: hidden}, weight * load(state, [_SIDE, _ROW, _SUMMED]))
+        target = load(gates, [_SIDE, _ROW, _GATE, _UNIT], SizeOf(first * gates.strides[2]))
+        self._stores.append(Store(target, total, {_GATE: count, _UNIT: hidden}))
+
+    def _set(self, state: View, term: Term) -> None:
+        self._stores.append(Store(load(state, guard=self._is_live), term, {_UNIT: self._form.hidden}))
+
+    def _now(self, view: View, axes: list[int | None], skip: Any = 0) -> Load:
+        return load(view, [None, *axes], self._time * SizeOf(view.strides[0]) + SizeOf(skip), self._is_live)
+
+    def _input(self, gate: int) -> Term:
+        term = self._now(self._inputs, [_ROW, _SIDE, None, _UNIT], gate * self._inputs.strides[3])
+        return term + self._part(_BIAS, gate) if self._site.has(_BIAS) else term
+
+    def _gate(self, gate: int) -> Term:
+        term = load(self._gates, [_SIDE, _ROW, None, _UNIT], SizeOf(gate * self._gates.strides[2]))
+        return term + self._part(_BIAS, self._form.gates + gate) if self._site.has(_BIAS) else term
+
+    def _part(self, slot: int, number: int) -> Term:
+        """One of the vectors that lie end to end in each row of an input."""
+        view = self._site.view(slot)
+        return load(view, [_SIDE, _UNIT], SizeOf(number * self._form.hidden * view.strides[1]))
+
+    def _activated(self, number: int, x: Term) -> Term:
+        first, last = (self._form.activations[side][number] for side in (0, -1))
+        result: Term = first(AS_NUMPY, x)
+        return result if first == last else where(Position(_SIDE).equals(0), result, last(AS_NUMPY, x))
