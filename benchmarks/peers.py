@@ -1,5 +1,6 @@
 """The engines that inferloom is compared with, each loaded into a function from inputs to outputs."""
 
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -19,4 +20,21 @@ def onnx_runtime(file: Path, threads: int) -> Run:
     return lambda inputs: dict(zip(names, session.run(names, inputs), strict=True))
 
 
-PEERS: dict[str, Callable[[Path, int], Run]] = {"ONNX Runtime": onnx_runtime}
+def open_vino(file: Path, threads: int, precision: str = "f32") -> Run:
+    """OpenVINO on the CPU, tuned for latency. Left to itself it would use BF16 where the processor has it."""
+    # Without this package it reports nothing to its makers.
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+    import openvino
+
+    config = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": precision}
+    model = openvino.Core().compile_model(file, "CPU", config)
+    request, outputs = model.create_infer_request(), {output.any_name: output for output in model.outputs}
+
+    def run(inputs: Tensors) -> Tensors:
+        results = request.infer(inputs, share_inputs=True)
+        return {name: results[output] for name, output in outputs.items()}
+
+    return run
+
+
+PEERS: dict[str, Callable[[Path, int], Run]] = {"ONNX Runtime": onnx_runtime, "OpenVINO": open_vino}
