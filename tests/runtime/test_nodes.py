@@ -13,21 +13,21 @@ PLACEMENTS = ("reference", "cpu,reference")
 
 _EDGE = "an input or output of the graph is a sequence or an optional; only tensors are served"
 _RANDOM = "it expects the draws of one particular generator, which ONNX does not specify"
-_TO_FIX = "not yet supported"
+_ROUNDING = "it expects, to one unit in the last place, a softmax that rounds to float16 at every step"
+_LOST_DIGITS = "the graph takes the logarithm of a sum that rounds to 1, and expects the digits that were lost"
 
 # A pattern of case names, the placements on which those cases fail, and why.
 EXPECTED_FAILURES = [
     ("bernoulli.*", PLACEMENTS, _RANDOM),
-    ("attention_4d_causal_fp16_expanded", PLACEMENTS, "it expects a softmax that rounds to float16 at every step"),
+    ("attention_4d_causal_fp16_expanded", PLACEMENTS, _ROUNDING),
+    ("attention_4d_causal_fp16", ["reference"], _ROUNDING),
     (
         "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
         PLACEMENTS,
         "ONNX Runtime gives our answer, not the expected one",
     ),
-    ("gemm_linear_(vector|rank[34]|empty).*bias|gemm_high_rank_transpose", PLACEMENTS, _TO_FIX),
-    ("logsoftmax_small_log_probability_float16.*expanded(_ver18)?", ["reference"], _TO_FIX),
-    ("logsoftmax_small_log_probability_(float(32|64).*expanded(_ver18)?|float64.*[01])", PLACEMENTS, _TO_FIX),
-    ("sce_small_loss_float64.*expanded|range_.*_expanded|scan_sum", PLACEMENTS, _TO_FIX),
+    ("logsoftmax_small_log_probability_float16.*expanded(_ver18)?", ["reference"], _LOST_DIGITS),
+    ("logsoftmax_small_log_probability_float(32|64).*expanded(_ver18)?", PLACEMENTS, _LOST_DIGITS),
 ]
 
 counts = collections.Counter()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -12,6 +12,14 @@ from inferloom.graph.sizes import Known, Shape, Size, evaluate, symbol, symbols_
 
 # Integer tensors up to this many elements are followed element by element, since they may hold a shape.
 MOST_SIZES = 64
+
+
+class Contents(NamedTuple):
+    """What a "sequence" or an "optional" holds."""
+
+    kind: str
+    element: Fact
+    is_empty: bool = False
 
 
 @dataclass(eq=False)
@@ -25,6 +33,7 @@ class Fact:
     sizes: np.ndarray | None = None
     # Whether `sizes` are symbols that take their values from this very tensor, once it has been computed.
     is_read: bool = False
+    contents: Contents | None = None
 
     @staticmethod
     def of(array: np.ndarray) -> Fact:
@@ -33,9 +42,28 @@ class Fact:
     def detached(self) -> Fact:
         """The same knowledge with symbols of its own, for use in another graph."""
         if self.shape is None:
-            return Fact(self.dtype)
+            return Fact(self.dtype, contents=self.contents)
         fresh = {size: size if isinstance(size, int) else symbol() for size in self.shape}
         return Fact(self.dtype, tuple(fresh[size] for size in self.shape), self.constant)
+
+    def merged(self, other: Fact) -> Fact:
+        """What holds for a value that may be either. Each size that is not static gets a new symbol."""
+        a, b = self.contents, other.contents
+        if a and b and a.kind == b.kind:
+            filled = [each.element for each in (a, b) if not each.is_empty] or [a.element]
+            return Fact(contents=Contents(a.kind, filled[0].merged(filled[-1]), a.is_empty and b.is_empty))
+        if self.dtype is None or str(self.dtype) != str(other.dtype):
+            return Fact()
+        if self.shape is None or other.shape is None or len(self.shape) != len(other.shape):
+            return Fact(self.dtype)
+        pairs = zip(self.shape, other.shape, strict=True)
+        return Fact(self.dtype, tuple(x if isinstance(x, int) and x == y else symbol() for x, y in pairs))
+
+    @property
+    def outline(self) -> tuple[Any, ...]:
+        """Equal for facts that agree in type, rank and static sizes."""
+        shape = None if self.shape is None else [size if isinstance(size, int) else None for size in self.shape]
+        return str(self.dtype), shape, self.contents and (self.contents.is_empty, self.contents.element.outline)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,10 @@ def layers_of(node: ir.Node) -> tuple[str, ...]:
     return tuple(json.loads(node.metadata_props[_LAYERS]))
 
 
+def has_layers(node: ir.Node) -> bool:
+    return _LAYERS in node.metadata_props
+
+
 def set_layers(node: ir.Node, names: Iterable[str]) -> None:
     node.metadata_props[_LAYERS] = json.dumps(list(dict.fromkeys(names)))
 
@@ -81,7 +85,7 @@ def name_everything(graph: ir.Graph) -> None:
     values = [value for value in dict.fromkeys(values) if value.name != ""]
     _make_unique(values, ["tensor"] * len(values))
     for node in nodes:
-        if _LAYERS not in node.metadata_props:
+        if not has_layers(node):
             set_layers(node, [str(node.name)])
 
 

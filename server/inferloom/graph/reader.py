@@ -1,5 +1,6 @@
 """Reads an ONNX model into a well-formed graph that nothing changes afterwards, or says what is wrong with it."""
 
+import copy
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -41,7 +42,7 @@ def read(
 ) -> UserModel:
     """`prepare` may check the model and replace its weights before they are copied."""
     file = Path(source).expanduser().absolute() if isinstance(source, str | os.PathLike) else None
-    model = _deserialize(_parse(file or source))
+    model = _deserialize(_without_maps(_parse(file or source)))
     _check(model)
     for root in (model.graph, *(function.graph for function in model.functions.values())):
         for node in ir.traversal.RecursiveGraphIterator(root):
@@ -77,6 +78,26 @@ def _parse(source: Source) -> onnx.ModelProto:
         # Writers put the IR version first, and its tag is 8.
         what = "is truncated or damaged" if source[0] == 8 else "is not an ONNX model"
         raise InvalidModelError(f"the file {what} ({len(source)} bytes)") from None
+
+
+def _without_maps(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """ZipMap's result, a map from class to probability for each row, is served as the tensor of probabilities."""
+
+    def zipped(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+        return [
+            each
+            for each in (*graph.output, *graph.value_info)
+            if each.type.sequence_type.elem_type.HasField("map_type")
+        ]
+
+    for value in proto.graph.input:
+        if value.type.HasField("map_type"):
+            raise UnsupportedError(f"input {value.name!r} is a map; inputs must be tensors")
+    if zipped(proto.graph):
+        proto = copy.deepcopy(proto)
+        for value in zipped(proto.graph):
+            value.type.CopyFrom(onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None))
+    return proto
 
 
 def _deserialize(proto: onnx.ModelProto) -> ir.Model:

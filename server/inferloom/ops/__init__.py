@@ -1,6 +1,9 @@
 """What each operator means: its NumPy function, its shape rule and its traits. Importing this registers them."""
 
 from inferloom.ops import (
+    attention,
+    classical,
+    containers,
     contractions,
     creation,
     indexing,
@@ -8,6 +11,7 @@ from inferloom.ops import (
     pointwise,
     products,
     quantisation,
+    random,
     recurrence,
     reductions,
     resampling,
@@ -18,6 +22,9 @@ from inferloom.ops import (
 )
 
 __all__ = [
+    "attention",
+    "classical",
+    "containers",
     "contractions",
     "creation",
     "indexing",
@@ -25,6 +32,7 @@ __all__ = [
     "pointwise",
     "products",
     "quantisation",
+    "random",
     "recurrence",
     "reductions",
     "resampling",

@@ -43,6 +43,8 @@ class Operator:
     on_sizes: Callable[..., Any] | None = None
     # Whether this definition covers a call. The onnx package's own implementation takes the rest.
     covers: Callable[[Call], bool] = lambda call: True
+    # Gives a fact for each result from facts that may say little, where the onnx package cannot. It may give None.
+    facts: Callable[..., list[Fact] | None] | None = None
 
 
 OPERATORS: Table[Operator] = Table("operator")
@@ -100,6 +102,15 @@ class Call:
         return _defaults(self.schema).get(name, default) if self.schema else default
 
     __getitem__ = get
+
+    @functools.cached_property
+    def generator(self) -> np.random.Generator:
+        """Thread-safe. With a `seed` it draws what NumPy's legacy seeding does, which never changes."""
+        if self["seed"] is None:
+            return np.random.default_rng()
+        bits: Any = np.random.MT19937()
+        bits.state = np.random.RandomState(int(self["seed"]) % 2**32).get_state(legacy=False)
+        return np.random.Generator(bits)
 
     def require(self, condition: Size, message: str, *details: Size | Sequence[Size]) -> None:
         """The call is invalid unless `condition` holds. Each `{}` in `message` shows a size or a shape."""

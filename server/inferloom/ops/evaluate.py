@@ -14,6 +14,7 @@ from inferloom.graph.facts import Fact, fact, input_facts
 from inferloom.graph.layers import subgraphs
 from inferloom.ops import standard
 from inferloom.ops.base import Call, DependsOnDataError, Operator, operator_for
+from inferloom.ops.containers import Tensors
 
 
 def numpy_function(node: ir.Node, max_bytes: int = sys.maxsize) -> Callable[..., list[Any]]:
@@ -33,10 +34,10 @@ def numpy_function(node: ir.Node, max_bytes: int = sys.maxsize) -> Callable[...,
                 raise MemoryError(f"it needs {needed:,} bytes, and one request may use {max_bytes:,}")
             with np.errstate(all="ignore"):
                 if borrowed:
-                    return borrowed(*arrays)
+                    return [Tensors(each) if isinstance(each, list) else each for each in borrowed(*arrays)]
                 assert operator is not None
                 result = operator.compute(call, *arrays)
-                return result if isinstance(result, list) and isinstance(arrays[0], np.ndarray) else [result]
+                return result if type(result) is list else [result]  # A sequence is a subclass.
         except MemoryError as error:
             raise ResourceExhaustedError(f"{call.label}: out of memory: {error}") from None
         except Exception as error:  # NumPy and onnx.reference reject bad arguments with errors of every type.
@@ -51,13 +52,15 @@ def _result_bytes(node: ir.Node, call: Call, operator: Operator | None, arrays: 
         True for _ in subgraphs(node)
     ):
         return 0
+    if arrays and arrays[0] is None:  # An empty optional.
+        return 0
     shapes: Any = None
     if operator:
         with contextlib.suppress(DependsOnDataError):
             shapes = operator.shapes(call, *arrays)
     if shapes is None:
         known = [None if array is None else Fact.of(array) for array in arrays]
-        shapes = [result.shape or () for result in standard.result_facts(node, known)]
+        shapes = [result.shape or () for result in standard.outline(node, call, operator, known)]
     widths = [8 if (dtype := fact(value).dtype) is None else dtype.itemsize for value in node.outputs]
     pairs = zip(shapes if isinstance(shapes, list) else [shapes], widths, strict=False)
     return sum(math.prod(size for size in shape if isinstance(size, int)) * width for shape, width in pairs)

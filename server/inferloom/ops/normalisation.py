@@ -18,7 +18,9 @@ def softmax_axes(call: Call, x: Tensor) -> tuple[int, ...]:
 def log_softmax(x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
     shifted = x.astype(np.float64)
     shifted -= shifted.max(axes, keepdims=True, initial=-np.inf)
-    return shifted - np.log(np.exp(shifted).sum(axes, keepdims=True))
+    # The largest element's term is 1. Leaving it out of the sum keeps the logarithm of a probability near 1.
+    ties = (shifted == 0).sum(axes, keepdims=True) - 1
+    return shifted - np.log1p(np.where(shifted == 0, 0, np.exp(shifted)).sum(axes, keepdims=True) + ties)
 
 
 def _softmax_shape(call: Call, x: Tensor) -> Shape:

@@ -6,12 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from inferloom.graph import sizes
 from inferloom.graph.facts import Fact
 from inferloom.graph.sizes import Shape, Size
 from inferloom.ops.base import Call, Tensor, define, elements, widened
+from inferloom.ops.composing import Wire, Writer, composes
 
 PLAIN_TYPES = {"bool", "float16", "bfloat16", "float32", "float64"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
@@ -71,6 +73,17 @@ def _divide_sizes(call: Call, a: Size, b: Size) -> Size:
     return sizes.floor_divide(a, b)
 
 
+def _remainder(call: Call, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    if a.dtype.kind in "iu":
+        call.require(int(np.broadcast_arrays(a, b)[1].all()), "an integer is divided by zero")
+    return np.fmod(a, b) if call["fmod"] else np.mod(a, b)
+
+
+def _shift(call: Call, x: np.ndarray, amount: np.ndarray) -> np.ndarray:
+    # NumPy treats an amount that is negative or too large as ONNX does.
+    return np.left_shift(x, amount) if call["direction"] == "LEFT" else np.right_shift(x, amount)
+
+
 def _power(call: Call, base: np.ndarray, exponent: np.ndarray) -> np.ndarray:
     if base.dtype.kind in "iu" and exponent.dtype.kind in "iu" and (exponent >= 0).all():
         return np.power(base, exponent.astype(base.dtype))
@@ -98,6 +111,10 @@ _pointwise("Add", _plain(np.add), lambda call, a, b: a + b)
 _pointwise("Sub", _plain(np.subtract), lambda call, a, b: a - b)
 _pointwise("Mul", _plain(np.multiply), lambda call, a, b: a * b)
 _pointwise("Div", _divide, _divide_sizes)
+_pointwise(
+    "Mod", _remainder, lambda call, a, b: a - _divide_sizes(call, a, b) * b, covers=lambda call: call["fmod"] in (0, 1)
+)
+_pointwise("BitShift", _shift, covers=lambda call: call["direction"] in ("LEFT", "RIGHT"))
 _pointwise("Neg", _plain(np.negative), lambda call, a: -a)
 _pointwise("Abs", _plain(np.abs), lambda call, a: sizes.maximum(a, -a))
 _pointwise("Min", _folding(np.minimum), _folding(sizes.minimum))
@@ -121,18 +138,33 @@ _pointwise("IsNaN", _plain(np.isnan))
 _pointwise("IsInf", _is_infinite)
 
 for _name, _function in {
+    "Acos": np.arccos,
+    "Acosh": np.arccosh,
+    "Asin": np.arcsin,
+    "Asinh": np.arcsinh,
+    "Atan": np.arctan,
+    "Atanh": np.arctanh,
+    "BitwiseAnd": np.bitwise_and,
+    "BitwiseNot": np.invert,
+    "BitwiseOr": np.bitwise_or,
+    "BitwiseXor": np.bitwise_xor,
     "Ceil": np.ceil,
+    "Cosh": np.cosh,
     "Cos": np.cos,
     "Erf": erf,
     "Exp": np.exp,
+    "Expm1": np.expm1,
     "Floor": np.floor,
     "Log": np.log,
+    "Log1p": np.log1p,
     "Reciprocal": np.reciprocal,
     "Round": np.rint,
     "Sigmoid": _sigmoid,
     "Sign": np.sign,
     "Sin": np.sin,
+    "Sinh": np.sinh,
     "Sqrt": np.sqrt,
+    "Tan": np.tan,
     "Tanh": np.tanh,
 }.items():
     _pointwise(_name, _plain(_function))  # type: ignore[arg-type]
@@ -148,17 +180,46 @@ _pointwise("Softplus", lambda call, x: np.logaddexp(0, x))
 _pointwise("Gelu", _gelu, covers=lambda call: call["approximate"] in ("none", "tanh"))
 
 
-def _cast_target(call: Call) -> np.dtype | None:
-    dtype = ir.DataType(call["to"]).numpy() if call["to"] in list(ir.DataType)[1:] else None
-    return dtype if dtype is not None and dtype.name in PLAIN_TYPES else None
+def element_type(number: int) -> np.dtype:
+    """The type that an attribute names."""
+    if number not in list(ir.DataType)[1:]:
+        raise ValueError(f"{number} is not one of ONNX's element types")
+    return ir.DataType(number).numpy()
 
 
 def _cast(call: Call, x: np.ndarray) -> np.ndarray:
+    dtype = element_type(call["to"])
+    if dtype.hasobject:
+        return x if x.dtype.hasobject else np.array([_text(number) for number in x.flat], object).reshape(x.shape)
     if x.dtype.hasobject:
         # Through Python's int, since float64 does not hold every int64.
         numbers = [int(text) if text.strip().lstrip("+-").isdigit() else float(text) for text in x.flat]
         x = np.array(numbers).reshape(x.shape)
-    return (x if x.dtype.name in PLAIN_TYPES else x.astype(np.float32)).astype(_cast_target(call), copy=False)
+    elif x.dtype.name not in PLAIN_TYPES:
+        x = x.astype(np.int8 if "int" in x.dtype.name else np.float32)
+    if call["to"] == ir.DataType.FLOAT8E8M0:
+        return onnx.numpy_helper.to_float8e8m0(x, bool(call["saturate"]), call["round_mode"]).astype(dtype)
+    if dtype.name.startswith("float8") and call["saturate"]:
+        return onnx.numpy_helper.saturate_cast(x, dtype)
+    return x.astype(dtype, copy=False)
+
+
+def _text(number: Any) -> str:
+    text = str(int(number) if isinstance(number, np.bool_) else number)
+    return {"nan": "NaN", "inf": "INF", "-inf": "-INF"}.get(text, text.removesuffix(".0"))
+
+
+def _bit_cast(call: Call, x: np.ndarray) -> np.ndarray:
+    dtype = element_type(call["to"])
+    fits = not (dtype.hasobject or x.dtype.hasobject) and dtype.itemsize == x.dtype.itemsize
+    call.require(int(fits), "the two types differ in width")
+    return x.view(np.uint8) != 0 if dtype.kind == "b" else x.view(dtype)
+
+
+@composes("CastLike")
+def _cast_like(g: Writer, call: Call, x: Wire, like: Wire) -> Wire:
+    options = {name: call[name] for name in ("saturate", "round_mode")}
+    return g.Cast(x, to=ir.DataType.from_numpy(like.dtype).value, version=call.version, **options)
 
 
 def _cast_sizes(call: Call, x: Fact) -> Any:
@@ -167,4 +228,5 @@ def _cast_sizes(call: Call, x: Fact) -> Any:
     return np.frompyfunc(lambda size: 1 - sizes.equal(size, 0), 1, 1)(x.sizes)
 
 
-define("Cast", _cast, _broadcast_shapes, _cast_sizes, covers=lambda call: _cast_target(call) is not None)
+define("Cast", _cast, _broadcast_shapes, _cast_sizes)
+define("BitCast", _bit_cast, _broadcast_shapes)

@@ -24,23 +24,30 @@ def _matmul(call: Call, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.asarray(widened(a) @ widened(b)).astype(a.dtype, copy=False)
 
 
+def gemm_order(call: Call, a: Tensor) -> list[int]:
+    """The axes of Gemm's first input, with the summed one last."""
+    axes = list(range(len(a.shape)))
+    return [*axes[:-2], *axes[:-3:-1]] if call["transA"] else axes
+
+
 def _gemm_shape(call: Call, a: Tensor, b: Tensor, c: Tensor = None) -> Shape:
-    call.require(int(len(a.shape) == len(b.shape) == 2), _MISMATCH, a.shape, b.shape)
-    m, k = a.shape[::-1] if call["transA"] else a.shape
+    ranks_fit = len(b.shape) == 2 and (len(a.shape) >= 1 if call.version >= 29 else len(a.shape) == 2)
+    call.require(int(ranks_fit), _MISMATCH, a.shape, b.shape)
+    *rows, k = (a.shape[axis] for axis in gemm_order(call, a))
     depth, n = b.shape[::-1] if call["transB"] else b.shape
-    call.require(sizes.equal(k, depth), _MISMATCH, (m, k), (depth, n))
+    call.require(sizes.equal(k, depth), _MISMATCH, (*rows, k), (depth, n))
     if c is not None:
-        call.broadcast_to(c.shape, (m, n))
-    return m, n
+        call.broadcast_to(c.shape, (*rows, n))
+    return (*rows, n)
 
 
 def _gemm(call: Call, a: np.ndarray, b: np.ndarray, c: Any = None) -> np.ndarray:
     _gemm_shape(call, a, b, c)
-    y = widened(a.T if call["transA"] else a) @ widened(b.T if call["transB"] else b)
+    y = widened(a.transpose(gemm_order(call, a))) @ widened(b.T if call["transB"] else b)
     y = y if call["alpha"] == 1 else y * call["alpha"]
     if c is not None and call["beta"] != 0:
         y = y + (widened(c) if call["beta"] == 1 else widened(c) * call["beta"])
-    return y.astype(a.dtype, copy=False)
+    return np.asarray(y).astype(a.dtype, copy=False)
 
 
 def _attention(call: Call, q: np.ndarray, k: np.ndarray, v: np.ndarray, mask: Any = None) -> np.ndarray:

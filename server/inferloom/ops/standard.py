@@ -11,7 +11,7 @@ from inferloom.graph.facts import MOST_SIZES, Fact
 from inferloom.graph.layers import name_of, subgraphs
 from inferloom.graph.sizes import Size, symbol
 from inferloom.graph.weights import from_numpy
-from inferloom.ops.base import Call
+from inferloom.ops.base import Call, Operator
 
 # On a node with subgraphs: the names under which they read its last inputs.
 CAPTURES = "captures"
@@ -39,6 +39,47 @@ def check_schema(node: ir.Node, call: Call) -> None:
         onnx.checker.check_node(_anonymous(node)[0], context)
     except _INVALID as error:
         raise ValueError(_brief(error)) from None
+
+
+def outline(node: ir.Node, call: Call, operator: Operator | None, inputs: Sequence[Fact | None]) -> list[Fact]:
+    """The results as far as they are known without the operator's shape rule."""
+    return (operator and operator.facts and operator.facts(call, *inputs)) or result_facts(node, inputs)
+
+
+def function_body(node: ir.Node, call: Call, inputs: Sequence[Fact | None]) -> ir.Function | None:
+    """A new copy of the nodes that ONNX defines the operator by, with the attributes filled in, if it has any."""
+    schema: Any = call.schema
+    versions = sorted(schema.all_function_opset_versions)
+    if not versions or any(each and each.dtype is None and each.contents is None for each in inputs):
+        return None
+    version = max(each for each in versions if each <= call.version or each == versions[0])
+    if version in schema.context_dependent_function_opset_versions:
+        proto = _anonymous(node)[0]
+        types = [_type(each or Fact(), {}).SerializeToString() for each in inputs[: len(proto.input)]]
+        try:
+            body = schema.get_context_dependent_function_with_opset_version(version, proto.SerializeToString(), types)
+        except (*_INVALID, ValueError):  # Some bodies can only be written for known shapes.
+            return None
+    else:
+        body = schema.get_function_with_opset_version(version)
+    if not body:
+        return None
+
+    parsed = onnx.FunctionProto.FromString(body)
+    del parsed.output[len(node.outputs) :]  # A body lists optional outputs that it does not compute.
+    function = ir.serde.deserialize_function(parsed)
+    # A body outside the default domain names its own version as that of the default domain too.
+    versions_used = {"": onnx.defs.onnx_opset_version(), node.domain: version}
+    versions_used |= {} if node.domain else function.opset_imports
+    defaults = {name: each.default_value for name, each in schema.attributes.items() if each.default_value.type}
+    given = {name: ir.serde.deserialize_attribute(value) for name, value in defaults.items()} | dict(node.attributes)
+    for inner in ir.traversal.RecursiveGraphIterator(function.graph):
+        inner.version = versions_used.get(inner.domain)
+        for name, reference in [each for each in inner.attributes.items() if each[1].is_ref()]:
+            del inner.attributes[name]
+            if (attribute := given.get(reference.ref_attr_name or "")) is not None:
+                inner.attributes[name] = ir.Attr(name, attribute.type, attribute.value)
+    return function
 
 
 def result_facts(node: ir.Node, inputs: Sequence[Fact | None]) -> list[Fact]:
@@ -103,6 +144,8 @@ def _alone(node: ir.Node, inputs: Sequence[Fact | None], dimensions: dict[Size, 
 
 
 def _type(known: Fact, dimensions: dict[Size, str]) -> onnx.TypeProto:
+    if known.contents and known.contents.kind == "sequence":
+        return onnx.helper.make_sequence_type_proto(_type(known.contents.element, {}))
     if known.dtype is None:
         return onnx.TypeProto()
     shape = None

@@ -164,7 +164,12 @@ def _expand(call: Call, x: Tensor, shape: Tensor) -> Shape:
 
 
 def _dropout(call: Call, x: np.ndarray, ratio: Any = None, training: Any = None) -> list[np.ndarray]:
-    return [x, np.ones(x.shape, bool if call.version >= 10 else x.dtype)][: call.output_count]
+    if training is None or not training.any():
+        return [x, np.ones(x.shape, bool if call.version >= 10 else x.dtype)][: call.output_count]
+    dropped = 0.5 if ratio is None else float(ratio.item())
+    call.require(int(0 <= dropped < 1), "its ratio must be at least 0 and less than 1")
+    mask = np.asarray(call.generator.random(x.shape) >= dropped)
+    return [np.asarray(x.astype(np.float64) * mask / (1 - dropped)).astype(x.dtype), mask][: call.output_count]
 
 
 def _lengths(parts: list[Cut]) -> Shape:
@@ -175,7 +180,7 @@ _reshaping("Reshape", _reshape)
 _reshaping("Flatten", _flatten)
 _reshaping("Squeeze", _squeeze)
 _reshaping("Unsqueeze", _unsqueeze)
-_view("Identity", lambda call, x: x, lambda call, x: x.shape)
+_view("Identity", lambda call, x: x, lambda call, x: x.shape, facts=lambda call, x: [x] if x.contents else None)
 _view(
     "Transpose",
     lambda call, x: x.transpose(permutation(call, x)),
@@ -188,6 +193,4 @@ _view(
     lambda *inputs: [_lengths(piece) for piece in pieces(*inputs)],
 )
 _view("Expand", lambda call, x, shape: np.broadcast_to(x, _expand(call, x, shape)), _expand)  # type: ignore[arg-type]
-define(
-    "Dropout", _dropout, lambda call, x, *rest: [x.shape] * call.output_count, covers=lambda call: not call.is_random
-)
+define("Dropout", _dropout, lambda call, x, *rest: [x.shape] * call.output_count)

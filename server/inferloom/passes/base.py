@@ -32,6 +32,8 @@ class Context:
     # Layers that no rule may fuse.
     apart: frozenset[str] = frozenset()
     fusions: list[Fusion] = field(default_factory=list)
+    # How many loops lie round the graph.
+    loop_depth: int = 0
 
 
 Pass = Callable[[ir.Graph, Context], object]

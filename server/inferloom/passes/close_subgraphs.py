@@ -13,21 +13,25 @@ from inferloom.passes.base import Context, graph_pass
 @graph_pass
 def close_subgraphs(graph: ir.Graph, context: Context) -> None:
     for node in graph:
-        if CAPTURES in node.meta or not (bodies := list(subgraphs(node))):
-            continue
-        captured: dict[ir.Value, None] = {}
-        for body in bodies:
-            stand_ins = _close(body)
-            captured |= dict.fromkeys(stand_ins)
-            body.meta[CAPTURES] = {name_of(outer): inner for outer, inner in stand_ins.items()}
-        node.meta[CAPTURES] = [name_of(value) for value in captured]
-        own = len(node.inputs)
-        node.resize_inputs(own + len(captured))
-        for slot, value in enumerate(captured, own):
-            node.replace_input_with(slot, value)
+        close(node)
 
 
-def _close(body: ir.Graph) -> dict[ir.Value, ir.Value]:
+def close(node: ir.Node) -> None:
+    if CAPTURES in node.meta or not (bodies := list(subgraphs(node))):
+        return
+    captured: dict[ir.Value, None] = {}
+    for body in bodies:
+        stand_ins = _close_body(body)
+        captured |= dict.fromkeys(stand_ins)
+        body.meta[CAPTURES] = {name_of(outer): inner for outer, inner in stand_ins.items()}
+    node.meta[CAPTURES] = [name_of(value) for value in captured]
+    own = len(node.inputs)
+    node.resize_inputs(own + len(captured))
+    for slot, value in enumerate(captured, own):
+        node.replace_input_with(slot, value)
+
+
+def _close_body(body: ir.Graph) -> dict[ir.Value, ir.Value]:
     """Give `body` a stand-in of the same name for each outer value that it reads."""
     inside = list(all_graphs(body))
     own = {value for each in inside for value in (*each.inputs, *each.initializers.values())}

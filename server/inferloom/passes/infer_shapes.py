@@ -21,8 +21,10 @@ from inferloom.ops import standard
 from inferloom.ops.base import Call, DependsOnDataError, Operator, operator_for
 from inferloom.ops.creation import constant
 from inferloom.ops.evaluate import numpy_function
-from inferloom.passes.base import DEFINES_SIZES, UNDECIDED, Context, apply_passes, graph_pass
-from inferloom.passes.branches import branch_graph, is_branching
+from inferloom.passes.base import DEFINES_SIZES, UNDECIDED, Context, graph_pass
+from inferloom.passes.branches import is_control_flow
+from inferloom.passes.expand import expand
+from inferloom.passes.infer_control_flow import control_flow_results
 
 # A result larger than this and than its inputs is computed on each run instead of being kept.
 _MOST_FOLDED_ELEMENTS = 2**20
@@ -37,6 +39,10 @@ def infer_shapes(graph: ir.Graph, context: Context) -> None:
     for node in graph:
         call = Call(node, context.guards)
         try:
+            if call.schema and call.name != "Constant" and not any(True for _ in subgraphs(node)):
+                standard.check_schema(node, call)
+            if call.schema and expand(node, call):
+                continue
             results = _results(node, call, context)
         except (ValueError, TypeError, IndexError) as error:  # The last two come from attributes of the wrong kind.
             raise InvalidModelError(f"{call.label}: {error}") from None
@@ -60,15 +66,13 @@ def _results(node: ir.Node, call: Call, context: Context) -> list[Fact]:
     inputs = input_facts(node)
     if call.name == "Constant":
         return [Fact.of(constant(call))]
-    if is_branching(node):
-        return _branch_results(node)
-    if call.schema is None:
+    if is_control_flow(node):
+        return control_flow_results(node, context)
+    operator, given = operator_for(call), [each for each in inputs if each is not None]
+    if call.schema is None and not (operator and operator.facts):
         node.meta[UNDECIDED] = "it is not an operator of ONNX"
         return [Fact() for _ in node.outputs]
-    if not any(True for _ in subgraphs(node)):
-        standard.check_schema(node, call)
 
-    operator, given = operator_for(call), [each for each in inputs if each is not None]
     results = None
     try:
         if operator is None:
@@ -78,7 +82,7 @@ def _results(node: ir.Node, call: Call, context: Context) -> list[Fact]:
         results = _by_rule(node, call, operator, inputs)
     except DependsOnDataError as reason:
         node.meta[UNDECIDED] = str(reason)
-    results = results or standard.result_facts(node, inputs)
+    results = results or standard.outline(node, call, operator, inputs)
 
     if all(each.constant is not None for each in given) and _may_fold(node, call, given, results):
         with contextlib.suppress(NotImplementedError, Error):  # What fails here fails with its message when it runs.
@@ -96,7 +100,10 @@ def _may_fold(node: ir.Node, call: Call, inputs: list[Fact], results: list[Fact]
 
 
 def _by_rule(node: ir.Node, call: Call, operator: Operator, inputs: Sequence[Fact | None]) -> list[Fact]:
-    types = standard.result_types(node, call, inputs)
+    if call.schema:
+        types = standard.result_types(node, call, inputs)
+    else:
+        types = [each.dtype for each in standard.outline(node, call, operator, inputs)]
     shapes = operator.shapes(call, *inputs)
     results = [Fact(*pair) for pair in zip(types, shapes if isinstance(shapes, list) else [shapes], strict=True)]
     inherited = {size for each in inputs if each for size in each.shape or ()}
@@ -128,23 +135,3 @@ def _hold(call: Call, result: Fact, elements: np.ndarray) -> None:
     # Sizes do not wrap round as tensors' integers do.
     for size in elements.flat:
         call.assume(sizes.both(sizes.at_most(-half, size), sizes.at_most(size, half)))
-
-
-def _branch_results(node: ir.Node) -> list[Fact]:
-    """What both branches agree on. A branch that cannot work for these shapes is an error only if it is taken."""
-    sides = []
-    for taken in (True, False):
-        graph, _ = branch_graph(node, taken)
-        with contextlib.suppress(InvalidModelError):
-            apply_passes(graph, ("close_subgraphs", "prune", "infer_shapes"), Context())
-            sides.append([fact(value) for value in graph.outputs])
-    if not sides:
-        return [Fact() for _ in node.outputs]
-    results = []
-    for a, b in zip(sides[0], sides[-1], strict=True):
-        shape = None
-        if a.shape is not None and b.shape is not None and len(a.shape) == len(b.shape):
-            pairs = zip(a.shape, b.shape, strict=True)
-            shape = tuple(x if isinstance(x, int) and x == y else sizes.symbol() for x, y in pairs)
-        results.append(Fact(a.dtype, shape) if a.dtype is b.dtype or str(a.dtype) == str(b.dtype) else Fact())
-    return results

@@ -11,7 +11,7 @@ from inferloom.backends.reference import ReferenceBackend
 from inferloom.errors import InvalidArgumentError, UnsupportedError
 from inferloom.graph.facts import fact
 from inferloom.graph.layers import all_graphs, label, layers_of, subgraphs
-from inferloom.passes.branches import is_branching
+from inferloom.passes.branches import is_control_flow
 from inferloom.passes.fold_sizes import holds_sizes
 
 _MOST_LISTED = 5
@@ -78,7 +78,7 @@ class Preferences(Sequence[Backend]):
 
 @dataclass
 class Run:
-    """Consecutive nodes for one back end. An If has no back end: its branches are placed for themselves."""
+    """Consecutive nodes for one back end. An If, Loop or Scan has none: its subgraphs are placed for themselves."""
 
     backend: Backend | None
     nodes: list[ir.Node]
@@ -93,8 +93,8 @@ def place(graph: ir.Graph, backends: Preferences) -> list[Run]:
     for node in graph:
         if holds_sizes(node):
             continue
-        backend, reason = (None, "") if is_branching(node) else _choose(node, backends)
-        if backend is None and not is_branching(node):
+        backend, reason = (None, "") if is_control_flow(node) else _choose(node, backends)
+        if backend is None and not is_control_flow(node):
             refused.setdefault(reason, []).append(label(node))
         elif is_open and runs and runs[-1].backend is backend:
             runs[-1].nodes.append(node)

@@ -2,21 +2,21 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from inferloom.backends.base import Frame, Progress, Stage, Step
-from inferloom.errors import CancelledError, InvalidArgumentError, InvalidModelError
+from inferloom.errors import CancelledError
 from inferloom.graph import sizes
 from inferloom.graph.facts import Fact, fact
-from inferloom.graph.layers import label, layers_of, name_of
+from inferloom.graph.layers import name_of
 from inferloom.passes import ESSENTIAL, OPTIMISING
 from inferloom.passes.base import DEFINES_SIZES, Context, apply_passes
-from inferloom.passes.branches import branch_graph
 from inferloom.passes.fold_sizes import holds_sizes
 from inferloom.runtime.checkpoint import Checkpoint
+from inferloom.runtime.control_flow import control_flow_stage
 from inferloom.runtime.placement import Preferences, Run, place
 
 
@@ -44,7 +44,9 @@ class Plan:
         stages = [
             run.backend.compile(run.nodes, outputs, progress)
             if run.backend
-            else _Branch(run.nodes[0], backends, optimise, progress)
+            else control_flow_stage(
+                run.nodes[0], lambda inner: Plan(inner, backends, optimise, progress), backends[0].settings
+            )
             for run, outputs in zip(runs, results, strict=True)
         ]
         self.steps: list[Step] = [
@@ -138,52 +140,3 @@ def _provide(frames: Sequence[Frame], given: list[tuple[str, Fact]]) -> None:
                 assert known.sizes is not None
                 elements = [sizes.evaluate(size, frame.sizes) for size in known.sizes.flat]
                 frame.tensors[name] = np.array(elements).astype(known.dtype).reshape(known.sizes.shape)
-
-
-class _Branch(Stage):
-    """An If. Requests regroup by their condition, and each group goes through its branch's own plan together."""
-
-    def __init__(self, node: ir.Node, backends: Preferences, optimise: bool, progress: Progress) -> None:
-        self._label = label(node)
-        self.inputs = [name_of(value) for value in node.inputs if value is not None]
-        self.outputs = [name_of(value) for value in node.outputs]
-        self.steps = []
-        self._sides: dict[bool, tuple[Plan, list[int]] | str] = {}
-        for taken in (True, False):
-            graph, slots = branch_graph(node, taken)
-            try:
-                plan = Plan(graph, backends, optimise, progress)
-            except InvalidModelError as error:
-                self._sides[taken] = str(error)
-                continue
-            self._sides[taken] = (plan, slots)
-            self.steps += [dataclasses.replace(step, layers=(*layers_of(node), *step.layers)) for step in plan.steps]
-
-    @property
-    def weights(self) -> list[np.ndarray]:
-        return [array for side in self._sides.values() if not isinstance(side, str) for array in side[0].weights]
-
-    def run(self, frames: Sequence[Frame]) -> None:
-        groups: dict[bool, list[Frame]] = {True: [], False: []}
-        for frame in frames:
-            condition: Any = frame.tensors[self.inputs[0]]
-            if np.size(condition) == 1:
-                groups[bool(np.any(condition))].append(frame)
-            else:
-                frame.error = InvalidArgumentError(f"{self._label}: its condition has {np.size(condition)} elements")
-        for taken, group in groups.items():
-            side = self._sides[taken]
-            if isinstance(side, str):
-                for frame in group:
-                    frame.error = InvalidArgumentError(side)
-                continue
-            plan, slots = side
-            feeding = [(name, self.inputs[slot]) for name, slot in zip(plan.inputs, slots, strict=True)]
-            inner = [Frame({name: each.tensors[outer] for name, outer in feeding}, each.cancellation) for each in group]
-            plan.run(inner)
-            for frame, result in zip(group, inner, strict=True):
-                frame.error = result.error
-                if result.error is None:
-                    frame.tensors.update(
-                        zip(self.outputs, (result.tensors[name] for name in plan.outputs), strict=True)
-                    )

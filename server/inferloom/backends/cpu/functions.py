@@ -181,7 +181,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "where": lambda condition, a, b: condition.function.select(condition, a, b),
     "round": _intrinsic("rint"),
     **{name: _intrinsic(name) for name in ("ceil", "floor", "sqrt")},
-    **{name: _transcendental(name) for name in ("cos", "expm1", "log", "log1p", "pow", "sin")},
+    **{name: _transcendental(name) for name in ("atan", "cos", "expm1", "fmod", "log", "log1p", "pow", "sin")},
     "exp": _transcendental("exp", _exp),
     "erf": _transcendental("erf", _erf),
     "tanh": _transcendental("tanh", _tanh),

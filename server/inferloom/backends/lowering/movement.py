@@ -28,8 +28,12 @@ from inferloom.ops.scattering import BAD_START
 from inferloom.ops.views import Cut, cuts, permutation, pieces
 
 
+def _dropout_refusal(call: Call, *inputs: Any) -> str | None:
+    return "it may be training" if call.is_random else "its mask is used" if any(call.wanted[1:]) else None
+
+
 @lowers(Kind.WHOLE, "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
-@lowers(Kind.WHOLE, "Dropout", refusal=lambda call, *inputs: "its mask is used" if any(call.wanted[1:]) else None)
+@lowers(Kind.WHOLE, "Dropout", refusal=_dropout_refusal)
 def _reshape(site: Site) -> View:
     return site.reshaped(site.view(0), site.shape)
 

@@ -41,6 +41,57 @@ def _divide(call: Call, a: Term, b: Term) -> Term:
     return where(Check(~b.equals(0), call.label, "an integer is divided by zero"), a / b, 0)
 
 
+def _remainder(call: Call, a: Term, b: Term) -> Term:
+    rest = apply("fmod", a, b) if a.dtype.kind == "f" else a - _divide(call, a, b) * b
+    if call["fmod"]:
+        return rest
+    return where(rest.equals(0), where(b < 0, -abs(rest), abs(rest)), where((rest < 0).equals(b < 0), rest, rest + b))
+
+
+def _shift(call: Call, x: Term, amount: Term) -> Term:
+    bits = 8 * x.dtype.itemsize
+    # Two to the power of the amount, from the amount's own bits.
+    places = (1 << place for place in range(bits.bit_length() - 1))
+    power = functools.reduce(
+        operator.mul, (where((amount & n).equals(0), 1, Constant(1 << n, x.dtype)) for n in places)
+    )
+    fits = (amount >= 0) & (amount < bits)
+    if call["direction"] == "LEFT":
+        return where(fits, x * power, 0)
+    shifted = where(fits, where(x < 0, _flipped(x), x) / power, 0)
+    return where(x < 0, _flipped(shifted), shifted)
+
+
+def _flipped(x: Term) -> Term:
+    return -x - 1
+
+
+def _odd(function: Callable[[Term], Term]) -> Callable[[Term], Term]:
+    """`function` is given magnitudes."""
+
+    def extended(x: Term) -> Term:
+        y = function(abs(x))
+        return where(x < 0, -y, where(x.equals(0), x, y))
+
+    return extended
+
+
+def _cosh(x: Term) -> Term:
+    # By its root, since exp(x) overflows before half of it does.
+    root = apply("exp", abs(x) * 0.5)
+    return 0.5 * root * root + 0.5 / (root * root)
+
+
+def _sinh(x: Term) -> Term:
+    grown = apply("expm1", x)
+    return where(x > 20, _cosh(x), 0.5 * (grown + grown / (grown + 1)))
+
+
+def _inverse_hyperbolic(x: Term, rest: Term) -> Term:
+    """log(1 + rest), which for a large x is log(2x)."""
+    return where(x > 1e9, apply("log", x) + math.log(2), apply("log1p", rest))
+
+
 def _power(call: Call, base: Term, exponent: Term) -> Term:
     if isinstance(exponent, Constant) and exponent.value in (1, 2, 3, 4):
         return functools.reduce(operator.mul, [base] * int(exponent.value))
@@ -89,10 +140,29 @@ for _name, _operator in {
 }.items():
     _pointwise(_name, _plain(_operator))  # type: ignore[arg-type]
 
-for _name in ("Ceil", "Cos", "Erf", "Exp", "Floor", "Log", "Round", "Sin", "Sqrt", "Tanh"):
+for _name in ("Atan", "Ceil", "Cos", "Erf", "Exp", "Expm1", "Floor", "Log", "Log1p", "Round", "Sin", "Sqrt", "Tanh"):
     _pointwise(_name, _plain(functools.partial(apply, _name.lower())), refusal=floats_only)
 
+_COMPOSED: dict[str, Callable[..., Term]] = {
+    "Acos": lambda x: 2 * apply("atan", apply("sqrt", (1 - x) / (1 + x))),
+    "Acosh": lambda x: _inverse_hyperbolic(x, x - 1 + apply("sqrt", x - 1) * apply("sqrt", x + 1)),
+    "Asin": lambda x: apply("atan", x / apply("sqrt", (1 - x) * (1 + x))),
+    "Asinh": _odd(lambda x: _inverse_hyperbolic(x, x + x * x / (1 + apply("sqrt", 1 + x * x)))),
+    "Atanh": _odd(lambda x: 0.5 * apply("log1p", 2 * x / (1 - x))),
+    "BitwiseAnd": operator.and_,
+    "BitwiseNot": _flipped,
+    "BitwiseOr": operator.or_,
+    "BitwiseXor": lambda a, b: (a | b) - (a & b),
+    "Cosh": _cosh,
+    "Sinh": _odd(_sinh),
+    "Tan": lambda x: apply("sin", x) / apply("cos", x),
+}
+for _name, _function in _COMPOSED.items():
+    _pointwise(_name, _plain(_function))
+
 _pointwise("Div", _divide)
+_pointwise("Mod", _remainder)
+_pointwise("BitShift", _shift)
 _pointwise("Min", _folding("minimum"))
 _pointwise("Max", _folding("maximum"))
 _pointwise("Sum", _folding("add"))

@@ -7,6 +7,7 @@ from inferloom.backends.lowering.launches import Attention, Product
 from inferloom.backends.lowering.terms import FLOAT32, Given, Term, load, working_type
 from inferloom.backends.lowering.views import View
 from inferloom.ops.base import INTERNAL, Call
+from inferloom.ops.products import gemm_order
 
 
 def _inserted(view: View, axis: int) -> View:
@@ -41,14 +42,13 @@ def _matmul(site: Site) -> Formula:
 @lowers(Kind.HEAVY, "Gemm", refusal=floats_only)
 def _gemm(site: Site) -> Formula:
     call = site.call
-    a, b = (
-        site.view(slot).transposed((1, 0) if call[flag] else (0, 1)) for slot, flag in enumerate(("transA", "transB"))
-    )
+    a = site.view(0).transposed(gemm_order(call, site.inputs[0]))
+    b = site.view(1).transposed((1, 0) if call["transB"] else (0, 1))
     product = _product(site, a, b)
     y: Term = product.result if call["alpha"] == 1 else product.result * call["alpha"]
     if site.has(2) and call["beta"] != 0:
         y += site.spread(2) if call["beta"] == 1 else site.spread(2) * call["beta"]
-    return Formula(y, (0, 1), product)
+    return Formula(y, range(len(site.shape)), product)
 
 
 def _attention_refusal(call: Call, q: Any, *others: Any) -> str | None:

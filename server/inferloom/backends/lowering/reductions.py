@@ -80,9 +80,13 @@ def _softmax(site: Site) -> Formula:
     x = site.view(0)
     along = Along(x, softmax_axes(site.call, x))
     top = along.maximum(along.element)
-    total = along.sum(apply("exp", along.element - top).to(FLOAT64))
+    shifted = along.element - top
+    term = apply("exp", shifted).to(FLOAT64)
     if site.call.name == "LogSoftmax":
-        return Formula(load(x) - top - apply("log", total).to(top.dtype), along.order)
+        ties = along.sum(shifted.equals(0).to(FLOAT64)) - 1
+        others = along.sum(where(shifted.equals(0), 0, term)) + ties
+        return Formula(load(x) - top - apply("log1p", others).to(top.dtype), along.order)
+    total = along.sum(term)
     return Formula(apply("exp", load(x) - top) * (1 / total).to(top.dtype), along.order)
 
 
