@@ -86,8 +86,10 @@ class Connection:
         if code == grpc.StatusCode.RESOURCE_EXHAUSTED and "message larger than max" in message:
             return InferloomError(code, f"the request is above the server's --max-message-bytes: {message}")
         refused = any(key == RETRY_PUSHBACK for key, _ in error.trailing_metadata() or ())
-        # A server that is stopping cancels the calls that reach it too late.
-        if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED) and not refused and not self._closed:
+        if code == grpc.StatusCode.CANCELLED and not self._closed:
+            # gRPC itself does this to calls that the server is too far behind to pick up, or that come as it stops.
+            return self.disconnected("it turned the call away, being overloaded or about to stop")
+        if code == grpc.StatusCode.UNAVAILABLE and not refused and not self._closed:
             return self.disconnected(message)
         return InferloomError(code, message)
 

@@ -1,5 +1,7 @@
 """Files that are not what they should be, and reloading while requests arrive."""
 
+import os
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,8 +11,10 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 
+from inferloom_client import Client
 from tests.server import graphs
 from tests.server.calls import factor, refused
+from tests.server_process import serve
 
 WHOLE = graphs.table(100).SerializeToString()
 
@@ -70,7 +74,7 @@ def test_versions_are_added_and_replaced(client, upload):
 def test_the_client_follows_a_model_whose_types_change(server, client, upload, tmp_path):
     name = upload(graphs.identity(TensorProto.FLOAT))
     assert client.infer(name, {"x": [1]})["y"].dtype == np.float32
-    with type(client)(server.address) as other:
+    with Client(server.address) as other:
         other.load(name, graphs.save(graphs.identity(TensorProto.INT32), tmp_path / "other.onnx"))
     assert client.infer(name, {"x": [1]})["y"].dtype == np.int32
 
@@ -124,3 +128,29 @@ def test_200_new_shapes_compile_nothing(server, client):
     results = client.infer_stream("dense", ({"x": np.ones((rows, 4))} for rows in range(1, 201)))
     assert [len(result["positive"]) for result in results] == list(range(1, 201))
     assert compiled() == before > 0
+
+
+def test_a_server_confined_to_one_core_starts_no_compute_workers(served_folder):
+    confined = f"import os; os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}]); import inferloom.__main__"
+    with serve(served_folder / "dense.onnx", program=[sys.executable, "-c", confined]) as server:
+        with Client(server.address) as client:
+            assert client.infer("dense", {"x": np.ones((10_000, 4))})["positive"].shape == (10_000, 3)
+        threads = [file.read_text() for file in Path(f"/proc/{server.process.pid}/task").glob("*/comm")]
+    assert "inferloom-cpu\n" not in threads
+
+
+@pytest.mark.models
+def test_an_upload_of_over_2_gb(client, tmp_path):
+    rows, columns = 2**21 + 1, 256
+    model = graphs.table(1, columns)
+    weights = model.graph.initializer[0]
+    weights.dims[0] = rows
+    onnx.external_data_helper.set_external_data(weights, "weights.data")
+    weights.ClearField("raw_data")
+    with (tmp_path / "weights.data").open("wb") as file:
+        file.seek(4 * (rows - 1) * columns)
+        file.write(np.full(columns, 7, np.float32).tobytes())
+    (tmp_path / "large.onnx").write_bytes(model.SerializeToString())
+    client.load("large", tmp_path / "large.onnx")
+    assert client.infer("large", {"ids": [0, rows - 1]})["y"][:, -1].tolist() == [0, 7]
+    client.unload("large")

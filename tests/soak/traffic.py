@@ -91,7 +91,8 @@ class Traffic:
             return result
 
         for _, bits in cases:
-            await self._judge("streamed", {"OK", "BUSY"}, take(), _has(bits))
+            if await self._judge("streamed", {"OK", "BUSY"}, take(), _has(bits)) not in ("OK", "BUSY"):
+                break
         await results.aclose()
 
     async def swap(self):
@@ -112,10 +113,18 @@ class Traffic:
         try:
             outcome, detail = "OK" if is_right(await call) else "WRONG ANSWER", ""
         except InferloomError as error:
-            outcome, detail = "BUSY" if "the queue is full" in str(error) else error.code.name, str(error)
+            outcome, detail = _name(error), str(error)
         self.outcomes[kind, outcome] += 1
-        if outcome not in allowed:
+        if outcome not in allowed and outcome != "TURNED AWAY":
             self.faults[f"{kind}: {outcome} {detail}"] += 1
+        return outcome
+
+
+def _name(error):
+    """Overload is refused by a model's queue, or by gRPC, whatever the call, when the server is far behind."""
+    if "turned the call away" in str(error):
+        return "TURNED AWAY"
+    return "BUSY" if "the queue is full" in str(error) else error.code.name
 
 
 def _has(bits):

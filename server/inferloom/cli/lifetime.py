@@ -51,7 +51,7 @@ class Settings:
 
 def run(settings: Settings) -> None:
     # A load runs Python on another thread, and by default each step of each request would wait 5 ms behind it.
-    sys.setswitchinterval(0.0005)
+    sys.setswitchinterval(0.0001)
     # What has been imported lasts for ever, so collections need not pause requests to look at it.
     gc.freeze()
     with suppress(asyncio.CancelledError):

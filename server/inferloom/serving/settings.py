@@ -58,7 +58,9 @@ def read_settings(name: str, model_file: Path, defaults: ModelSettings) -> Model
         except UnicodeDecodeError:
             raise InvalidArgumentError(f"{name}: {file} is not UTF-8 text; save it as UTF-8") from None
         except tomllib.TOMLDecodeError as error:
-            raise InvalidArgumentError(f"{name}: {file} is not valid TOML: {error}") from None
+            raise InvalidArgumentError(
+                f"{name}: {file} is not valid TOML: {error}; each line is `key = value`, with plain spaces and quotes"
+            ) from None
         except Error as error:
             raise type(error)(f"{name}: {file}: {error}") from None
     return settings
