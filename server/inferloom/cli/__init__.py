@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from inferloom.cli import bench, doctor, flags, infer, models, serve
+from inferloom.cli import bench, build, doctor, flags, infer, models, serve
 from inferloom.errors import Error
 from inferloom_client import InferloomError
 
@@ -26,6 +26,7 @@ for name, command in {
     "describe": models.describe,
     "infer": infer.infer,
     "bench": bench.bench,
+    "build": build.build,
     "doctor": doctor.doctor,
 }.items():
     app.command(name)(flags.with_groups(command))

@@ -38,6 +38,9 @@ InputFiles = Annotated[
 ]
 Timeout = Annotated[float, flag("--timeout", "Seconds to wait for an answer.", min=0, max=1e9)]
 AsJson = Annotated[bool, flag("--json", "Print JSON.")]
+Backends = Annotated[str, flag("--backends", "Back ends in order of preference, such as cuda,cpu,reference.")]
+Precision = Annotated[str, flag("--precision", "What products multiply in on a GPU: fp32, fp16 or bf16.")]
+CacheDir = Annotated[Path | None, flag("--cache-dir", "Where compiled code is kept.")]
 Formats = Annotated[
     list[str] | None, flag("--format", "A tensor's layout, such as x=HWC8. Repeatable.", metavar="NAME=FORMAT")
 ]
@@ -123,6 +126,17 @@ def read_token(file: Path | None, variable: str) -> str | None:
     if not (token.isascii() and token.isprintable()):
         raise InvalidArgumentError(f"the token in {file or variable} is not one line of printable ASCII")
     return token
+
+
+def parse_backends(text: str) -> tuple[str, ...] | None:
+    return None if text == "auto" else tuple(text.replace(",", " ").split())
+
+
+def parse_devices(text: str) -> tuple[int, ...]:
+    words = text.replace(",", " ").split()
+    if not words or not all(word.isdecimal() and len(word) < 9 for word in words):
+        raise InvalidArgumentError(f"--devices {text}: give the numbers of GPUs, such as 0,1")
+    return tuple(map(int, words))
 
 
 def parse_formats(texts: Iterable[str] | None) -> dict[str, str]:

@@ -73,8 +73,8 @@ def list_models(
     else:
         rows = []
         for model in models:
-            steps = ", ".join(f"{count} on {backend}" for backend, count in model.steps_by_backend.items())
-            rows.append((model.name, model.version, (steps or "none") if model.loaded else "not in memory"))
+            steps = terminal.count_steps(model.steps_by_backend)
+            rows.append((model.name, model.version, steps if model.loaded else "not in memory"))
         terminal.print_table(("Model", "Version", "Steps"), rows)
 
 
@@ -87,13 +87,17 @@ def describe(
     *,
     remote: flags.Remote,
 ) -> None:
-    """Show a model's inputs and outputs."""
+    """Show a model's inputs and outputs, and how many of its steps each back end runs."""
     with remote.connect(Client) as client:
         description = client.describe(model, flags.parse_shapes(shape), flags.parse_formats(format), version=version)
+        versions = {each.version: each for each in client.list() if each.name == model}
+    found = versions.get(max(versions, default=0) if version is None else version)
+    steps = found.steps_by_backend if found else {}
     if as_json:
-        terminal.print_json(_description_json(description))
+        terminal.print_json(_description_json(description) | {"steps_by_backend": steps})
     else:
         _print_description(description)
+        print(f"\nSteps: {terminal.count_steps(steps)}")
 
 
 def _plan(text: str, on_server: bool, version: int | None) -> list[tuple[str, int | None, Path | str]]:

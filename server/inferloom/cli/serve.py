@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from inferloom.cli import logs
+from inferloom.cli import flags, logs
 from inferloom.cli.flags import ADMIN_TOKEN_VARIABLE, TOKEN_VARIABLE, flag, read_token, size_flag
 from inferloom.errors import InvalidArgumentError, NotFoundError
 from inferloom.serving import memory, sources
@@ -30,12 +30,15 @@ class Listening:
 
 @dataclass(frozen=True)
 class Computing:
-    backends: Annotated[str, flag("--backends", "Back ends in order of preference, such as cpu,reference.")] = "auto"
-    precision: Annotated[str, flag("--precision", "The precision to compute in.")] = "fp32"
+    backends: flags.Backends = "auto"
+    precision: flags.Precision = "fp32"
+    devices: Annotated[
+        str | None, flag("--devices", "The GPUs that each hold every model, such as 0,1. By default 0.")
+    ] = None
     threads: Annotated[
         int | None, flag("--threads", "Compute threads; by default one for each available core.", min=1)
     ] = None
-    cache_dir: Annotated[Path | None, flag("--cache-dir", "Where compiled code is kept.")] = None
+    cache_dir: flags.CacheDir = None
 
 
 @dataclass(frozen=True)
@@ -160,7 +163,8 @@ def serve(
         read_credentials(listening.tls_cert, listening.tls_key, listening.client_ca),
     )
     options = Options(
-        backends=None if computing.backends == "auto" else tuple(computing.backends.replace(",", " ").split()),
+        backends=flags.parse_backends(computing.backends),
+        devices=None if computing.devices is None else flags.parse_devices(computing.devices),
         precision=computing.precision,
         threads=computing.threads,
         cache_dir=sources.absolute(computing.cache_dir) if computing.cache_dir else None,

@@ -1,7 +1,7 @@
 """Printing. Results go to standard output and progress to standard error; no name is ever read as markup."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
@@ -25,6 +25,10 @@ def console(stderr: bool = False) -> Console:
 
 def print_json(value: object) -> None:
     print(json.dumps(value))
+
+
+def count_steps(steps_by_backend: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} on {backend}" for backend, count in steps_by_backend.items()) or "none"
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

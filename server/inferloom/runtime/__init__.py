@@ -1,7 +1,8 @@
 """From a file to answers: an `Engine` reads a model, builds plans for it and runs requests through them."""
 
 from inferloom.backends.cache import cache_counts
+from inferloom.backends.cuda.backend import gpu_usage
 from inferloom.runtime.engine import Engine, Request
 from inferloom.runtime.options import BackendReport, Options, survey_backends
 
-__all__ = ["BackendReport", "Engine", "Options", "Request", "cache_counts", "survey_backends"]
+__all__ = ["BackendReport", "Engine", "Options", "Request", "cache_counts", "gpu_usage", "survey_backends"]

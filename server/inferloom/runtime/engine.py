@@ -5,6 +5,7 @@ import fnmatch
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ from inferloom.runtime.placement import Preferences, Wish
 from inferloom.runtime.plan import Plan, unreported
 from inferloom.runtime.signature import Signature
 from inferloom.runtime.view import ModelView
-from inferloom_client.descriptors import Description
+from inferloom_client.descriptors import Description, MemoryPlacement, TensorDescriptor
 from inferloom_client.steps import Fusion, Timing
 
 _MOST_VARIANTS = 8
@@ -82,7 +83,7 @@ class Engine:
             placement = tuple(backend.name for backend in self.preferences) if compiles else None
             self._key = PlanKey(self.output_names, frozenset(), options.precision, placement)
             self._plan = self._build(self._key, report)
-            self._description = self.signature.describe({}, {})
+            self._description = self._placed(self.signature.describe({}, {}))
         # The view must not hold the engine, or the last reference to it would not free it.
         self.view = ModelView(self.model, self.name, [backend.name for backend in self.preferences], self.placed().copy)
 
@@ -103,6 +104,12 @@ class Engine:
         return {name: step.backend for step in reversed(self._plan.steps) for name in step.layers}
 
     @property
+    def concurrency(self) -> int:
+        """How many batches are worth running at once."""
+        used = {step.backend for step in self._plan.steps}
+        return max((backend.concurrency for backend in self.preferences if backend.name in used), default=1)
+
+    @property
     def memory_bytes(self) -> int:
         """The weights that its plans read."""
         plans = [self._plan, *list(self._variants.values())]
@@ -120,7 +127,7 @@ class Engine:
         if not shapes and not formats:
             return Description(list(self._description.inputs), list(self._description.outputs))
         with self.naming_errors():
-            return self.signature.describe(shapes or {}, formats or {})
+            return self._placed(self.signature.describe(shapes or {}, formats or {}))
 
     def request(self, feeds: Mapping[str, np.ndarray], outputs: Sequence[str] | None = None) -> Request:
         """Check `feeds`, converting nothing. `outputs` may name inner tensors."""
@@ -223,6 +230,15 @@ class Engine:
         plan = Plan(graph, self.preferences if optimise else self.preferences.plain(), optimise, progress)
         self._user.snapshot.release_pages()
         return plan
+
+    def _placed(self, description: Description) -> Description:
+        def placed(tensor: TensorDescriptor) -> TensorDescriptor:
+            is_on_gpu = tensor.tensor_name in self._plan.gpu_tensors
+            return replace(tensor, mem_placement=MemoryPlacement.GPU) if is_on_gpu else tensor
+
+        return replace(
+            description, inputs=[*map(placed, description.inputs)], outputs=[*map(placed, description.outputs)]
+        )
 
     def _named(self, error: Error) -> Error:
         return type(error)(f"{self._prefix}{error}")

@@ -28,6 +28,7 @@ def load(
     precision: str = "fp32",
     threads: int | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
+    devices: Sequence[int] | None = None,
     hints: Mapping[str, str] | None = None,
     pins: Mapping[str, str] | None = None,
     disabled_rules: Sequence[str] = (),
@@ -37,7 +38,8 @@ def load(
     """Read an ONNX model from a path, bytes or a ModelProto, and compile it for this machine.
 
     Each layer runs on the first of `backends` that supports it; by default they are all those present, fastest first.
-    `threads` limits the cores that one run uses. Compiled kernels are kept in `cache_dir`.
+    `threads` limits the cores that one run uses. Compiled kernels are kept in `cache_dir`. Each GPU in `devices` holds
+    a replica, and runs from different threads are spread over them.
 
     `hints` and `pins` map patterns of layer names to back ends. `profiles` gives, by name, the min, opt and max shape
     of inputs. `weights` is a checkpoint's path, or any weights loader.
@@ -50,6 +52,7 @@ def load(
         precision,
         threads,
         folder,
+        devices=None if devices is None else tuple(devices),
         hints=hints or {},
         pins=pins or {},
         disabled_rules=(disabled_rules,) if isinstance(disabled_rules, str) else tuple(disabled_rules),

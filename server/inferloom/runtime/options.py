@@ -8,6 +8,7 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 import inferloom.backends.cpu
+import inferloom.backends.cuda
 import inferloom.backends.reference  # noqa: F401
 from inferloom.backends.base import BACKENDS, Backend, Settings
 from inferloom.errors import InvalidArgumentError, UnsupportedError
@@ -28,9 +29,11 @@ class BackendReport:
 
 
 def survey_backends() -> list[BackendReport]:
-    names = dict.fromkeys([*_PREFERENCE, *BACKENDS])
-    absent = (False, "this release has no such back end")
-    return [BackendReport(name, *(BACKENDS[name].survey() if name in BACKENDS else absent)) for name in names]
+    return [BackendReport(name, *BACKENDS[name].survey()) for name in _names()]
+
+
+def _names() -> list[str]:
+    return list(dict.fromkeys([*_PREFERENCE, *BACKENDS]))
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,10 @@ class Options:
     profiles: Mapping[str, Profile] = field(default_factory=dict)
     # Where the weights come from instead of the model's own file.
     weights: WeightsLoader | None = None
+    # The GPUs that each hold a replica. None is the first, if there is one.
+    devices: tuple[int, ...] | None = None
+    # A GPU architecture, such as sm_90, to compile for with no GPU. Such a network does not run.
+    architecture: str | None = None
 
     def __post_init__(self) -> None:
         if self.precision not in _PRECISIONS:
@@ -63,14 +70,14 @@ class Options:
         for name in self.disabled_rules:
             if name not in RULES:
                 raise InvalidArgumentError(f"no fusing rule is named {name!r}; expected some of {', '.join(RULES)}")
-        if self.backends is None:
-            return
-        reports = {report.name: report for report in survey_backends()}
-        for name in self.backends or [""]:
-            if name not in reports:
-                raise InvalidArgumentError(f"no back end is named {name!r}; expected some of {', '.join(reports)}")
-            if not reports[name].available:
-                raise UnsupportedError(f"the {name} back end is not available: {reports[name].detail}")
+        if self.devices is not None and not _are_device_numbers(self.devices):
+            raise InvalidArgumentError(f"devices is {self.devices!r}; expected different GPUs' numbers, such as 0,1")
+        wanted = ["cuda"] * bool(self.devices) if self.backends is None else self.backends or [""]
+        for name in wanted:
+            if name not in BACKENDS:
+                raise InvalidArgumentError(f"no back end is named {name!r}; expected some of {', '.join(_names())}")
+            if not self._has(name):
+                raise UnsupportedError(f"the {name} back end is not available: {BACKENDS[name].survey()[1]}")
 
     @property
     def cache_folder(self) -> Path:
@@ -82,9 +89,20 @@ class Options:
 
     @property
     def settings(self) -> Settings:
-        return Settings(self.precision, self.threads, self.cache_folder, self.request_bytes, self.max_loop_iterations)
+        limits = (self.request_bytes, self.max_loop_iterations)
+        return Settings(
+            self.precision, self.threads, self.cache_folder, *limits, self.devices or (0,), self.architecture
+        )
 
     def create_backends(self) -> list[Backend]:
         """New instances, the most preferred first."""
-        present = (report.name for report in survey_backends() if report.available and report.name in _PREFERENCE)
-        return [BACKENDS[name](self.settings) for name in dict.fromkeys(self.backends or present)]
+        return [
+            BACKENDS[name](self.settings) for name in dict.fromkeys(self.backends or filter(self._has, _PREFERENCE))
+        ]
+
+    def _has(self, backend: str) -> bool:
+        return (backend == "cuda" and self.architecture is not None) or BACKENDS[backend].survey()[0]
+
+
+def _are_device_numbers(devices: tuple[int, ...]) -> bool:
+    return all(type(number) is int and number >= 0 for number in devices) and 0 < len(devices) == len(set(devices))

@@ -80,6 +80,7 @@ class Plan:
         ]
         assert not optimise or not context.guards, "a guard depends on a size that nothing defines"
         self._given_outputs = [(name, given[name]) for name in self.outputs if name in given]
+        self.gpu_tensors = {name for stage in stages if stage.is_on_gpu for name in (*stage.inputs, *stage.outputs)}
         # Outputs that share their memory with nothing else.
         self.fresh_outputs = {name for stage in stages if stage.is_exact for name in stage.outputs}
 

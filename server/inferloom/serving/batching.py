@@ -2,7 +2,8 @@
 arrived meanwhile as its next batch.
 
 Requests are submitted and awaited on one event loop, and run on the queue's own thread. With a thread each, models
-share the cores step by step, and a long run of one does not hold up another.
+share the cores step by step, and a long run of one does not hold up another. A model on GPUs has two threads
+for each, so that one batch is copied while another computes.
 """
 
 import asyncio
@@ -41,10 +42,15 @@ class _Entry(Generic[_Request]):
 
 
 class BatchQueue(Generic[_Request]):
-    """Hands batches to `run_batch`, which blocks until they are done."""
+    """Hands batches to `run_batch`, which blocks until they are done, from `workers` threads."""
 
     def __init__(
-        self, name: str, run_batch: Callable[[Sequence[_Request]], None], limits: BatchLimits, metrics: ModelMetrics
+        self,
+        name: str,
+        run_batch: Callable[[Sequence[_Request]], None],
+        limits: BatchLimits,
+        metrics: ModelMetrics,
+        workers: int = 1,
     ) -> None:
         self._name = name
         self._run_batch = run_batch
@@ -54,9 +60,13 @@ class BatchQueue(Generic[_Request]):
         self._changed = threading.Condition()
         self._waiting: Backlog[_Entry[_Request]] = Backlog(limits.max_batch, limits.max_batch_ms / 1000)
         self._closed = False
-        self._drained = asyncio.Event()
-        self._thread = threading.Thread(target=self._work, name="inferloom-queue", daemon=True)
-        self._thread.start()
+        self._drained = [asyncio.Event() for _ in range(workers)]
+        self._threads = [
+            threading.Thread(target=self._work, args=[each], name="inferloom-queue", daemon=True)
+            for each in self._drained
+        ]
+        for thread in self._threads:
+            thread.start()
 
     async def run(self, request: _Request, elements: int, priority: int, deadline: float) -> None:
         """Returns once the request has run. If the caller is cancelled, it is dropped, or stopped if it has begun.
@@ -88,17 +98,18 @@ class BatchQueue(Generic[_Request]):
             entry.failure = None
 
     async def close(self) -> None:
-        """Refuse new requests, and wait for the accepted ones and the thread to end."""
+        """Refuse new requests, and wait for the accepted ones and the threads to end."""
         with self._changed:
             self._closed = True
-            self._changed.notify()
-        await self._drained.wait()
-        self._thread.join()
+            self._changed.notify_all()
+        for drained, thread in zip(self._drained, self._threads, strict=True):
+            await drained.wait()
+            thread.join()
 
-    def _work(self) -> None:
+    def _work(self, drained: asyncio.Event) -> None:
         while self._run_next_batch():
             pass
-        self._loop.call_soon_threadsafe(self._drained.set)
+        self._loop.call_soon_threadsafe(drained.set)
 
     def _run_next_batch(self) -> bool:
         """A function of its own so that an idle thread holds no tensors of the last batch."""
@@ -117,7 +128,8 @@ class BatchQueue(Generic[_Request]):
         if batch:
             self._run_apart_if_need_be(batch)
             seconds = time.monotonic() - start
-            self._waiting.learn(work, seconds)
+            with self._changed:
+                self._waiting.learn(work, seconds)
         waits = [start - entry.arrival for entry in batch]
         self._loop.call_soon_threadsafe(self._finish, list(taken.values()), waits, seconds)
         return bool(taken)

@@ -19,11 +19,11 @@ from prometheus_client import (
     disable_created_metrics,
     start_http_server,
 )
-from prometheus_client.core import CounterMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from inferloom.errors import status_of
-from inferloom.runtime import cache_counts
+from inferloom.runtime import cache_counts, gpu_usage
 
 OUTCOMES = (
     "ok",
@@ -54,6 +54,7 @@ class Metrics:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         self.registry.register(_CacheCounts())
+        self.registry.register(_GpuUsage())
         self._per_model: list[Any] = []
 
         def define(kind: Any, name: str, text: str, labels: tuple[str, ...] = (), **options: Any) -> Any:
@@ -143,6 +144,23 @@ class ModelMetrics:
             self._queue_duration.observe(wait)
         self._batch_duration.observe(seconds)
         self._batch_size.observe(len(waits))
+
+
+class _GpuUsage(Collector):
+    """Of each GPU that a model has used, counting every process on it."""
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        usage = gpu_usage()
+        for name, field, text in (
+            ("memory_used_bytes", "used_bytes", "Bytes in use on a GPU."),
+            ("memory_total_bytes", "total_bytes", "Bytes of memory that a GPU has."),
+            ("utilization_ratio", "utilisation", "The share of recent time in which a GPU ran some kernel."),
+        ):
+            family = GaugeMetricFamily(f"inferloom_gpu_{name}", text, labels=["device"])
+            for number, each in usage.items():
+                if (value := getattr(each, field)) is not None:
+                    family.add_metric([str(number)], value)
+            yield family
 
 
 class _CacheCounts(Collector):

@@ -27,7 +27,7 @@ class Model:
         self.outputs = {descriptor.tensor_name: descriptor for descriptor in self.description.outputs}
         self.steps_by_backend = Counter(step.backend for step in engine.steps)
         self._engine = engine
-        self._queue = BatchQueue(name, engine.run, limits, metrics)
+        self._queue = BatchQueue(name, engine.run, limits, metrics, engine.concurrency)
 
     async def describe(self, shapes: Mapping[str, tuple[int, ...]], formats: Mapping[str, str]) -> Description:
         if not shapes and not formats:

@@ -238,6 +238,8 @@ class Repository:
         self._metrics.models.inc()
         steps = ", ".join(f"{count} on {backend}" for backend, count in model.steps_by_backend.items())
         _log.info("Loaded %s version %d in %.1f s; steps: %s", entry.name, entry.version, seconds, steps or "none")
+        for backend, reason in dict.fromkeys((step.backend, step.reason) for step in engine.steps if step.reason):
+            _log.info("%s runs some layers on %s, since %s", entry.name, backend, reason)
         return model
 
     def _remove(self, entry: Entry) -> asyncio.Task[None]:

@@ -37,6 +37,7 @@ _KEYS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "backends": ('a list such as ["cpu", "reference"]', lambda value: _is_list(value, str)),
     "precision": ('text such as "fp32"', lambda value: type(value) is str),
     "threads": _COUNT,
+    "devices": ("a list of GPUs' numbers, such as [0, 1]", lambda value: _is_list(value, int)),
     "max_batch": _COUNT,
     "max_batch_ms": ("a number from 0 up", lambda value: type(value) in (int, float) and value >= 0),
     "max_queue": _COUNT,
@@ -75,8 +76,7 @@ def _apply(table: dict[str, Any], settings: ModelSettings) -> ModelSettings:
         expected, fits = _KEYS[key]
         if not fits(value):
             raise InvalidArgumentError(f"{key} is {value!r}; expected {expected}")
-    if "backends" in table:
-        table["backends"] = tuple(table["backends"])
+    table |= {key: tuple(table[key]) for key in ("backends", "devices") if key in table}
 
     def changed(group: Any) -> Any:
         return replace(group, **{each.name: table[each.name] for each in fields(group) if each.name in table})

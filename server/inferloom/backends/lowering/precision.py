@@ -18,7 +18,7 @@ from inferloom.ops.base import INTERNAL, qualified_name
 OperandType = Callable[[np.dtype], np.dtype]
 
 # How many of its first inputs each multiplies.
-_PRODUCTS = {"MatMul": 2, "Gemm": 2, "Conv": 2, f"{INTERNAL}.Attention": 3}
+_PRODUCTS = {"MatMul": 2, "Gemm": 2, "Conv": 2, "ConvTranspose": 2, f"{INTERNAL}.Attention": 3}
 # These pass elements on unchanged, so it makes no difference whether rounding comes before or after.
 _MOVERS = {"Concat", "Dropout", "Expand", "Flatten", "Identity", "MaxPool", "Reshape", "Slice", "Split", "Squeeze"}
 _MOVERS |= {"Transpose", "Unsqueeze"}
@@ -28,7 +28,8 @@ def operand_type_of(node: ir.Node, operand_type: OperandType) -> np.dtype:
     dtype, first = dtype_of(node.outputs[0]), node.inputs[0] if node.inputs else None
     # An outer product has no sum to speed up, and is how rotary embeddings multiply positions, which must stay exact.
     is_outer = qualified_name(node) == "MatMul" and first is not None and shape_of(first)[-1] == 1
-    return working_type(dtype) if is_outer else operand_type(dtype)
+    # The quiet bins of a spectrum would drown in the rounding of the loud ones.
+    return working_type(dtype) if is_outer or qualified_name(node) == "STFT" else operand_type(dtype)
 
 
 def narrowed(

@@ -1,0 +1,88 @@
+"""Attention: the fused kernel of attention.cu, and the same work as two products round a softmax."""
+
+from dataclasses import replace
+from typing import Any
+
+from inferloom.backends.cuda.elements import STORED_TYPES, Methods, is_aligned, kernel_row, lanes_along, literal
+from inferloom.backends.cuda.kernels import Family, Kernel, Variant, kernel_code, most_shared_bytes
+from inferloom.backends.lowering.launches import Attention, Launch, Product
+from inferloom.backends.lowering.terms import FLOAT32, Given, Load, Reduce, Term, apply, load, where
+from inferloom.backends.lowering.views import View
+from inferloom.graph import sizes
+from inferloom.graph.sizes import Shape
+
+_QUERIES, _THREADS = 64, 128
+# A thread keeps a quarter of two rows of sums in its registers.
+_MOST_CHANNELS = 128
+
+
+def attention_kernel(launch: Launch, core: Attention, family: Family, architecture: int) -> Kernel | None:
+    """None if the heads are too wide for a block."""
+    *batch, queries, channels = launch.target.shape
+    if not isinstance(channels, int) or channels > _MOST_CHANNELS or not core.depth:
+        return None
+    size, keys = family.dtype.itemsize, 64 if family.on_tensor_cores else 32
+    deep, wide = (-(-count // 16) * 16 * size + 16 for count in (core.depth, channels))
+    shared = (_QUERIES + keys) * deep + keys * wide + _QUERIES * (keys * size + 16)
+    if shared > most_shared_bytes(architecture):
+        return None
+
+    query, destination = len(batch), load(launch.target)
+    lanes = min(2, lanes_along(query + 1, channels, [launch.term, destination]))
+    step = Methods(
+        dict(enumerate(batch)),
+        Operand=STORED_TYPES[family.dtype.name],
+        ON_TENSOR_CORES=family.on_tensor_cores,
+        IS_ALIGNED=all(is_aligned(each, 16 // size, each.strides) for each in (core.q, core.k, core.v)),
+        DEPTH=core.depth,
+        CHANNELS=channels,
+        ZERO_NAN=core.zero_nan,
+        LANES=lanes,
+    )
+    for name, count in (("queries", queries), ("keys", core.keys)):
+        with step.method("word", name, is_located=False) as place:
+            place.body.add(f"return {place.body.size(count)};")
+    for name, rows, axis in (("q", core.q, query), ("k", core.k, core.key), ("v", core.v, core.key)):
+        with step.method("const Operand*", name, "word row") as place:
+            place.body.add(f"return {place.at({axis: 'row'}).address(rows)};")
+    with step.method("float", "score", "word query", "word key", "float product") as place:
+        mask = f" + {place.at({query: 'query', core.key: 'key'}).value(core.mask)}" if core.mask else ""
+        place.body.add(f"return product * {literal(core.scale, FLOAT32)}{mask};")
+    with step.method("void", "store", "word query", "word channel", "const float* results") as place:
+        given: Any = {core.result: "results[lane]" if lanes > 1 else "results[0]"}
+        place.at({query: "query", query + 1: "channel"}, lanes, given).store(destination, launch.term)
+
+    body = (
+        f"using Fused = Attention<Step, {keys}>;\nstatic_assert(sizeof(Fused::Shared) <= {shared});\nFused::run(batch);"
+    )
+    code = kernel_code("attention", "attention.cu", str(step), body, _THREADS, shared)
+    units = sizes.product(batch) * sizes.ceiling_divide(queries, _QUERIES)
+    return Kernel(f"{launch.name} ({family})", [Variant(code)], kernel_row(units, step.arguments))
+
+
+def unfused_attention(launch: Launch, core: Attention) -> list[Launch]:
+    *batch, queries, channels = launch.target.shape
+    query, key = len(batch), core.key
+
+    def matrices(rows: Load, shape: Shape, strides: Shape) -> View:
+        outer = [rows.strides.get(axis, 0) for axis in range(query)]
+        return View(rows.buffer, (*batch, 1, *shape), (*outer, 0, *strides), rows.offset)
+
+    # The axis of one element puts the keys on the axis that the mask follows.
+    scores, weights = (View.dense(each, (*batch, queries, 1, core.keys)) for each in (FLOAT32, core.v.buffer.dtype))
+    product = Given(FLOAT32, axes=range(key + 1))
+    keys = matrices(core.k, (core.depth, core.keys), (1, core.k.strides.get(key, 0)))
+    score = product * core.scale + core.mask if core.mask else product * core.scale
+
+    along, other = {key + 1: core.keys}, load(scores, [*range(key), key + 1])
+    top = Reduce("maximum", float("-inf"), along, other)
+    weight: Term = apply("exp", load(scores) - top) / Reduce("add", 0, along, apply("exp", other - top))
+    weight = where(weight.equals(weight), weight, 0) if core.zero_nan else weight
+
+    values = matrices(core.v, (core.keys, channels), (core.v.strides.get(key, 0), 1))
+    rows = load(weights, [*range(key), None])
+    return [
+        Launch(launch.layers, "scores", scores, score, Product(product, core.q, {}, core.depth, keys, query, key)),
+        Launch(launch.layers, "Softmax", weights, weight),
+        replace(launch, core=Product(core.result, rows, {}, core.keys, values, query, query + 1)),
+    ]

@@ -1,0 +1,52 @@
+"""Chooses the kernels for a launch: on tensor cores if it can, else tiled, else plain loops."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from inferloom.backends.cuda.attention import attention_kernel, unfused_attention
+from inferloom.backends.cuda.elements import unrendered
+from inferloom.backends.cuda.kernels import Family, Kernel
+from inferloom.backends.cuda.loops import loop_kernel, sweep_kernel
+from inferloom.backends.cuda.products import packed, plain_product, product_kernel
+from inferloom.backends.lowering.launches import Attention, Launch, Product, Sweep
+
+
+def refusal(launch: Launch | Sweep) -> str | None:
+    if isinstance(launch, Sweep):
+        return unrendered(term for store in launch.stores for term in (store.target, store.term))
+    if not isinstance(launch, Launch):
+        return f"it has no kernel for {type(launch).__name__}"
+    core = launch.core
+    if core is not None and type(core) not in (Product, Attention):
+        return f"it has no kernel for {type(core).__name__}"
+    if isinstance(core, Product) and core.result.dtype.kind != "f":
+        return f"it has no kernel for products of {core.a.buffer.dtype}"
+    inner = [core.a] if isinstance(core, Product) else [core.mask] if isinstance(core, Attention) and core.mask else []
+    return unrendered([launch.term, *inner])
+
+
+def kernels_for(launch: Launch | Sweep, architecture: int, trusts: Callable[[Family], bool]) -> Iterator[Kernel]:
+    if isinstance(launch, Sweep):
+        yield sweep_kernel(launch)
+    elif isinstance(core := launch.core, Product):
+        b, packing = packed(launch, core)
+        if packing:
+            yield loop_kernel(packing)
+        families = filter(trusts, _families("product", b.dtype, architecture))
+        tuned = (product_kernel(launch, core, b, family, architecture) for family in families)
+        yield next(filter(None, tuned), None) or loop_kernel(plain_product(launch, core, b))
+    elif isinstance(core, Attention):
+        families = filter(trusts, _families("attention", core.q.buffer.dtype, architecture))
+        if fused := next(filter(None, (attention_kernel(launch, core, each, architecture) for each in families)), None):
+            yield fused
+        else:
+            for part in unfused_attention(launch, core):
+                yield from kernels_for(part, architecture, trusts)
+    else:
+        yield loop_kernel(launch)
+
+
+def _families(kind: str, dtype: np.dtype, architecture: int) -> list[Family]:
+    has_tensor_cores = architecture >= 80 and dtype.itemsize == 2
+    return [Family(kind, dtype, True)] * has_tensor_cores + [Family(kind, dtype, False)]

@@ -1,0 +1,69 @@
+// Stands in for the back end's hardware.cuh and for CUDA's built-in names, so that kernels compile as plain C++.
+#pragma once
+#include "machine.h"
+
+#define __global__
+#define __launch_bounds__(threads)
+#define DEVICE inline
+
+// Standard headers would take longer to compile than most kernels do.
+extern "C" {
+void* memcpy(void*, const void*, machine::Size);
+#define OF_ONE(name) double name(double); float name##f(float);
+OF_ONE(ceil) OF_ONE(cos) OF_ONE(erf) OF_ONE(erfc) OF_ONE(exp) OF_ONE(exp2) OF_ONE(expm1) OF_ONE(fabs) OF_ONE(floor)
+OF_ONE(log) OF_ONE(log1p) OF_ONE(rint) OF_ONE(sin) OF_ONE(sqrt) OF_ONE(tanh)
+#define OF_TWO(name) double name(double, double); float name##f(float, float);
+OF_TWO(fmax) OF_TWO(pow)
+double fma(double, double, double);
+float fmaf(float, float, float);
+}
+
+inline void __syncthreads() { machine::block_barrier(); }
+inline void __syncwarp() { machine::warp_barrier(); }
+
+template <class T> T __shfl_xor_sync(unsigned, T x, int mask) {
+  unsigned long long bits = 0;
+  memcpy(&bits, &x, sizeof(x));
+  bits = machine::shuffle(bits, mask);
+  memcpy(&x, &bits, sizeof(x));
+  return x;
+}
+
+template <class T> T read(const T* address) {
+  machine::check_global(address, sizeof(T), alignof(T));
+  return *address;
+}
+
+template <class T> void write(T* address, T value) {
+  machine::check_global(address, sizeof(T), alignof(T));
+  *address = value;
+}
+
+// Threads take turns, so nothing comes between the read and the write.
+template <class T> T atomicCAS(T* address, T expected, T value) {
+  const T found = read(address);
+  if (found == expected) write(address, value);
+  return found;
+}
+
+struct Half { unsigned short bits; };
+struct BFloat16 { unsigned short bits; };
+inline float widen(Half x) { return machine::from_half(x.bits); }
+inline Half to_half(float x) { return {machine::to_half(x)}; }
+
+template <class T> T& shared_memory() { return *static_cast<T*>(machine::shared_memory(sizeof(T))); }
+
+using machine::commit_copies, machine::copy_async;
+template <int PENDING> void await_copies() { machine::await_copies(PENDING); }
+
+template <bool TRANSPOSED> void load_matrices(unsigned (&parts)[4], const void* row) {
+  machine::load_matrices(parts, row, TRANSPOSED);
+}
+
+inline void multiply_matrices(Half, float (&sums)[4], const unsigned (&a)[4], unsigned b_low, unsigned b_high) {
+  machine::multiply_matrices(false, sums, a, b_low, b_high);
+}
+
+inline void multiply_matrices(BFloat16, float (&sums)[4], const unsigned (&a)[4], unsigned b_low, unsigned b_high) {
+  machine::multiply_matrices(true, sums, a, b_low, b_high);
+}
