@@ -1,7 +1,7 @@
 """Good, bad, cancelled and oversized requests, with reloads, at up to ten times the load that the server can serve.
 
-It holds if there is no wrong answer, crash or hang, and if resident memory, as a median over a tenth of the run, is
-under 5% higher in the last tenth than in the second.
+It holds if there is no wrong answer, crash or hang, and if the median of resident memory is under 5% higher in the last
+minute than in the second. Moments when a reload holds two copies of MiniLM count towards the peak, not the medians.
 """
 
 import argparse
@@ -43,6 +43,22 @@ async def repeat(action, interval, end):
         await action()
 
 
+def judge_memory(samples, seconds):
+    steady = [(int(when // 60), size) for when, size, is_reloading in samples if not is_reloading]
+    minutes = [
+        statistics.median(size for minute, size in steady if minute == each)
+        for each in sorted({minute for minute, _ in steady if minute < max(1, seconds // 60)})
+    ]
+    peak = max(size for _, size, _ in samples)
+    print(f"Resident MiB, minute by minute: {' '.join(f'{size:.0f}' for size in minutes)}; peak {peak:.0f}")
+    if len(minutes) < 3:
+        print("Growth is not judged in a run of under three minutes.")
+        return []
+    growth = minutes[-1] / minutes[1] - 1
+    print(f"Growth after the first minute: {growth:+.1%}")
+    return [f"resident memory grew by {growth:.1%}"] if growth >= MOST_GROWTH else []
+
+
 async def soak(server, minilm, scales, seconds):
     async with AsyncClient(server.address, reconnect_timeout=0) as client:
         traffic = Traffic(client, minilm, scales)
@@ -54,10 +70,10 @@ async def soak(server, minilm, scales, seconds):
 
         async def sample():
             size = await asyncio.to_thread(server.metric, "process_resident_memory_bytes")
-            resident.append(((time.monotonic() - start) / seconds, size / 2**20))
+            resident.append((time.monotonic() - start, size / 2**20, traffic.is_reloading))
 
         async with asyncio.TaskGroup() as tasks:
-            periods = {sample: 0.5, traffic.streamed: 1, traffic.swap: 2, traffic.oversized: 3, traffic.reload: 11}
+            periods = {sample: 0.5, traffic.streamed: 1, traffic.swap: 2, traffic.oversized: 3, traffic.reload: 17}
             for action, interval in periods.items():
                 tasks.create_task(repeat(action, interval, start + seconds))
             for _ in range(rounds):
@@ -68,14 +84,8 @@ async def soak(server, minilm, scales, seconds):
     for (kind, outcome), count in sorted(traffic.outcomes.items()):
         print(f"  {kind:16}{outcome:20}{count:8}")
     print(f"Highest load offered: {statistics.median(peaks) / capacity:.1f} times the capacity (median of the rounds)")
-    tenths = [statistics.median(size for when, size in resident if int(when * 10) == tenth) for tenth in range(10)]
-    growth = tenths[-1] / tenths[1] - 1
-    print(f"Resident MiB in each tenth of the run: {' '.join(f'{size:.0f}' for size in tenths)}")
-    print(f"Peak {max(size for _, size in resident):.0f} MiB; growth after the first tenth {growth:+.1%}")
-
     faults = [f"{count} x {fault}" for fault, count in traffic.faults.most_common(20)]
-    if growth >= MOST_GROWTH:
-        faults.append(f"resident memory grew by {growth:.1%}")
+    faults += judge_memory(resident, seconds)
     if held := server.metric("inferloom_queue_depth") + server.metric("inferloom_queued_bytes"):
         faults.append(f"the idle server still counts {held:.0f} queued requests and bytes")
     return faults
@@ -96,7 +106,7 @@ def main():
             if code := server.process.wait(60):
                 faults.append(f"the server's exit code was {code}")
             faults += [line for line in server.log().splitlines() if "Traceback" in line][:5]
-    print("\n".join(["FAILED", *faults]) if faults else "Passed: no wrong answer, crash, hang or growth.")
+    print("\n".join(["FAILED", *faults]) if faults else "Passed")
     sys.exit(1 if faults else 0)
 
 

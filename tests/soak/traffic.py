@@ -23,6 +23,7 @@ class Traffic:
         self._client, self._minilm, self._scales = client, minilm, scales
         self._random = random.Random(0)
         self._cases = []
+        self.is_reloading = False
 
     async def prepare(self):
         """Records the solo answers. The texts are long, so that one Python process can offer ten times the load."""
@@ -100,7 +101,9 @@ class Traffic:
         await self._judge("small reload", {"OK"}, self._client.load("scale", file, timeout=PATIENCE_SECONDS))
 
     async def reload(self):
+        self.is_reloading = True
         await self._judge("reload", {"OK"}, self._client.load("minilm", str(self._minilm), timeout=PATIENCE_SECONDS))
+        self.is_reloading = False
 
     def _infer(self, feeds, timeout=PATIENCE_SECONDS):
         return self._client.infer("minilm", feeds, timeout=timeout)
