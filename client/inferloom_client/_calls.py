@@ -5,17 +5,18 @@ import random
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import grpc
 
 from inferloom_client import _inference
-from inferloom_client._errors import DisconnectedError, InferloomError
+from inferloom_client._errors import DisconnectedError, InferloomError, invalid_argument
 from inferloom_client._regions import RegionPool
 from inferloom_client._results import InferResult, ModelInfo
 from inferloom_client._steps import Call, Pause, Rpc
 from inferloom_client._upload import Upload
 from inferloom_client.descriptors import Description, TensorDescriptor
+from inferloom_client.layer_messages import write_settings
 from inferloom_client.messages import read_description
 from inferloom_client.v1 import inference_pb2 as messages
 
@@ -54,12 +55,22 @@ class Calls:
         version: int | None = None,
         progress: Callable[[str, int, int], None] | None = None,
         timeout: float | None = 3600,
+        hints: Mapping[str, str] | None = None,
+        pins: Mapping[str, str] | None = None,
+        disabled_rules: Sequence[str] = (),
+        profiles: Mapping[str, Mapping[str, Any]] | None = None,
+        weights: str | None = None,
     ) -> Call[Description]:
         """Serve `source` as `model`, and describe it.
 
         A `pathlib.Path` is uploaded, with its external data. A `str` is resolved by the server: a path there, or
         `hf://org/repo`. `version` defaults to replacing the highest. `progress` is called with (stage, done, total).
+        The rest are as for `inferloom.load`, and `weights` is the path of a checkpoint on the server.
         """
+        try:
+            settings = write_settings(hints, pins, disabled_rules, profiles, weights)
+        except (TypeError, ValueError) as error:
+            raise invalid_argument(f"{model}: {error}") from None
         reply_type = messages.LoadResponse if isinstance(source, str) else messages.UploadResponse
 
         def watch(buffer: bytes) -> None:
@@ -68,10 +79,10 @@ class Calls:
                 progress(reply.progress.stage, reply.progress.done, reply.progress.total)
 
         if isinstance(source, str):
-            request = messages.LoadRequest(model=model, version=version, source=source)
+            request = messages.LoadRequest(model=model, version=version, source=source, settings=settings)
             last = yield Rpc("Load", request.SerializeToString(), timeout, watch)
         else:
-            upload = Upload(model, version, Path(source))
+            upload = Upload(model, version, Path(source), settings)
             try:
                 last = yield Rpc("Upload", upload, timeout, watch)
             except InferloomError as error:
@@ -104,13 +115,14 @@ class Calls:
         model: str,
         shapes: Mapping[str, Sequence[int]] | None = None,
         formats: Mapping[str, str] | None = None,
+        profile: str | None = None,
         *,
         version: int | None = None,
         timeout: float | None = 30,
     ) -> Call[Description]:
-        """A model's inputs and outputs, with every size that follows from the input `shapes`, in `formats`."""
+        """A model's inputs and outputs in `formats`, with every size that follows from `shapes` or a `profile`."""
         sizes = {name: messages.Shape(sizes=shape) for name, shape in (shapes or {}).items()}
-        request = messages.DescribeRequest(model=model, version=version, shapes=sizes, formats=formats)
+        request = messages.DescribeRequest(model=model, version=version, shapes=sizes, formats=formats, profile=profile)
         buffer = yield from self._ask("Describe", request.SerializeToString(), timeout)
         reply = messages.DescribeResponse.FromString(buffer)
         self.regions.allowed = reply.shared_memory

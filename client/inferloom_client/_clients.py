@@ -12,6 +12,7 @@ from inferloom_client._connection import TLS, Connection
 from inferloom_client._drivers import AsyncDriver, BlockingDriver
 from inferloom_client._errors import InferloomError
 from inferloom_client._inference import snapshot
+from inferloom_client._network import RemoteNetwork
 from inferloom_client._pipeline import Pipeline
 from inferloom_client._results import InferResult
 from inferloom_client._steps import Call
@@ -74,6 +75,13 @@ class Client(_Base):
     describe = _blocking(Calls.describe)
     infer = _blocking(Calls.infer)
 
+    def network(self, model: str, *, version: int | None = None, timeout: float | None = 300) -> RemoteNetwork:
+        """A model's layers, weights and sessions, as `inferloom.load` gives them. Needs the manage scope.
+
+        `timeout` is for each of its calls and its sessions' calls, some of which compile.
+        """
+        return RemoteNetwork(self, model, version, timeout)
+
     def infer_stream(
         self, model: str, requests: Iterable[_Inputs], *, window: int = 32, **options: Any
     ) -> Iterator[InferResult | InferloomError]:
@@ -102,7 +110,7 @@ class Client(_Base):
 
 
 class AsyncClient(_Base):
-    """`Client` for asyncio: the same calls, awaited. It belongs to the event loop on which it is first used."""
+    """`Client` for asyncio: its calls but `network`, awaited. It belongs to the event loop that first uses it."""
 
     _library = grpc.aio
 

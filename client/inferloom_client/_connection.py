@@ -12,11 +12,12 @@ import grpc
 from inferloom_client._errors import DisconnectedError, InferloomError, invalid_argument
 from inferloom_client.codec import GRPC_OPTIONS, RETRY_PUSHBACK
 from inferloom_client.pem import read_pem_files
-from inferloom_client.v1 import inference_pb2
+from inferloom_client.v1 import inference_pb2, network_pb2
 
 # No two of their methods share a name.
 _SERVICES = [
     inference_pb2.DESCRIPTOR.services_by_name["InferenceService"],
+    network_pb2.DESCRIPTOR.services_by_name["NetworkService"],
 ]
 _OPTIONS = (
     *GRPC_OPTIONS,

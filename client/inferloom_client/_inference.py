@@ -1,6 +1,7 @@
 """One inference: the caller's values to a message, and the reply to arrays, through shared memory where it can."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -64,6 +65,12 @@ def send(
     return (yield from _exchange(request, tensors, b"", time_left()))
 
 
+def raise_error(reply: Any) -> None:
+    """That of a reply on a stream, if it has one."""
+    if reply.HasField("error"):
+        raise InferloomError(_CODES.get(reply.error.code, grpc.StatusCode.UNKNOWN), reply.error.message)
+
+
 def _tensor(
     name: str, value: object, declared: TensorDescriptor | None, format: str, user_shape: Sequence[int] | None
 ) -> codec.Tensor:
@@ -101,8 +108,7 @@ def _read_result(buffer: bytes, region: bytes) -> InferResult:
         raise InferloomError(grpc.StatusCode.FAILED_PRECONDITION, f"cannot read shared memory: {error}") from None
     except (DecodeError, ValueError) as error:
         raise InferloomError(grpc.StatusCode.INTERNAL, f"cannot read the server's reply: {error}") from None
-    if reply.HasField("error"):
-        raise InferloomError(_CODES.get(reply.error.code, grpc.StatusCode.UNKNOWN), reply.error.message)
+    raise_error(reply)
     # A view of the reply is read-only and perhaps unaligned, which callers' libraries do not expect.
     arrays = {name: array if array.flags.writeable else array.copy() for name, (_, array) in tensors.items()}
     descriptors = {name: tensor.descriptor for name, tensor in tensors.items()}

@@ -20,7 +20,7 @@ class Upload:
     server refuses, and leaves its cause in `failure`.
     """
 
-    def __init__(self, model: str, version: int | None, model_file: Path) -> None:
+    def __init__(self, model: str, version: int | None, model_file: Path, settings: inference_pb2.LoadSettings) -> None:
         self.failure: InferloomError | None = None
         self._model = model
         if model_file.is_dir():
@@ -33,7 +33,9 @@ class Upload:
             raise self._unreadable(error) from None
         except ValueError as error:
             raise invalid_argument(f"{model}: {error}") from None
-        self._header = inference_pb2.UploadHeader(model=model, version=version, size_in_bytes=sizes[0])
+        self._header = inference_pb2.UploadHeader(
+            model=model, version=version, size_in_bytes=sizes[0], settings=settings
+        )
         for location, size in zip(locations, sizes[1:], strict=True):
             self._header.external_files.add(location=str(location), size_in_bytes=size)
 

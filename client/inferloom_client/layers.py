@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from inferloom_client.descriptors import TensorDescriptor
+from inferloom_client.descriptors import UNKNOWN, TensorDescriptor
 
 INPUT_OP = "Input"
 Shape = tuple[int, ...]
@@ -143,6 +143,10 @@ class Layer:
         if len(shapes) not in (len(filled), len(varying)):
             counts = " or ".join(map(str, sorted({len(varying), len(filled)})))
             raise self._index.source.refuse(f"layer {self.name!r} takes {counts} shapes, not {len(shapes)}")
+        for shape in shapes:
+            sizes = shape if isinstance(shape, Sequence | np.ndarray) else [None]
+            if not all(isinstance(size, int | np.integer) and UNKNOWN <= size < 2**63 for size in sizes):
+                raise self._index.source.refuse(f"layer {self.name!r}: {shape!r} is not a shape")
         given = dict(zip(filled if len(shapes) == len(filled) else varying, map(tuple, shapes), strict=True))
         return self._index.source.infer_output_shapes(self.name, [given.get(slot.index) for slot in self.input_slots])
 

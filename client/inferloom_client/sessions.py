@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -47,7 +47,10 @@ class SessionSource(GraphSource, Protocol):
     def read(self, tensor: str, format: str | None, backend: str | None) -> tuple[TensorDescriptor, np.ndarray]:
         """With no format, as it is held."""
 
-    def save(self) -> Any: ...
+    def read_descriptor(self, tensor: str, format: str | None, backend: str | None) -> TensorDescriptor: ...
+
+    def save(self) -> Iterable[bytes]:
+        """Serialised ModelProtos, which merged or joined are the network."""
 
     def close(self) -> None: ...
 
@@ -93,7 +96,7 @@ class Session(LayerGraph):
         return self._source.read(self._output(layer), None, None)[1]
 
     def internal_descriptor(self, layer: Layer | OutputSlot | str) -> TensorDescriptor:
-        return self._source.read(self._output(layer), None, None)[0]
+        return self._source.read_descriptor(self._output(layer), None, None)
 
     def set_weights(self, layer: Layer | str, name: str, value: object, reshape: bool = False) -> None:
         """Replace a weight for this layer alone. Its shape must stay the same, unless `reshape` is set."""
@@ -138,15 +141,22 @@ class Session(LayerGraph):
         self._source.mark_affected(None if layer is None else self.layer(layer).name)
 
     def keep_state(self, output: str, input: str) -> None:
-        """Give `input` what `output` was in the run before. It starts as it was set, or else as zeros."""
+        """Give `input` what `output` was in the run before. It starts as it was set, as its default, or as zeros."""
         self._source.keep_state(output, input)
 
     def reset_state(self) -> None:
         self._source.reset_state()
 
     def save(self) -> Any:
-        """The edited network as an `onnx.ModelProto`."""
-        return self._source.save()
+        """The edited network as an `onnx.ModelProto`, for `onnx.save` or `inferloom.load`."""
+        try:
+            import onnx
+        except ImportError:
+            raise self._source.refuse("saving a session needs the onnx package: pip install onnx") from None
+        model = onnx.ModelProto()
+        for part in self._source.save():
+            model.MergeFromString(part)
+        return model
 
     def _output(self, layer: Layer | OutputSlot | str) -> str:
         if isinstance(layer, OutputSlot):
@@ -154,7 +164,10 @@ class Session(LayerGraph):
         # A tensor's name will do where no layer has it.
         if isinstance(layer, str) and layer not in self._index.layers and layer in self._index.producers:
             return layer
-        return self.layer(layer).output_slots[0].tensor
+        named = [slot.tensor for slot in self.layer(layer).output_slots if slot.tensor]
+        if not named:
+            raise self._source.refuse(f"layer {self.layer(layer).name!r} has no output")
+        return named[0]
 
 
 def fetch_weights(network: LayerGraph, loader: WeightsLoader) -> dict[InputSlot, np.ndarray]:

@@ -1,4 +1,4 @@
-"""What a network's plan is made of, and what its steps cost."""
+"""What a network's plan is made of, what runs it, and what its steps cost."""
 
 from dataclasses import dataclass
 
@@ -33,3 +33,11 @@ class Timing:
     operations: int
     # Of the tensors and weights that it reads and writes, each counted once.
     bytes_moved: int
+
+
+@dataclass(frozen=True)
+class BackendReport:
+    name: str
+    available: bool
+    # What it would run on, or why it is missing.
+    detail: str

@@ -10,7 +10,7 @@ import inferloom
 import inferloom_client
 from inferloom.cli import app
 from inferloom.serving.metrics import Metrics
-from inferloom_client.v1 import inference_pb2, tensor_pb2
+from inferloom_client.v1 import inference_pb2, network_pb2, tensor_pb2
 
 PINNED = Path(__file__).with_name("public_names.txt")
 
@@ -31,11 +31,13 @@ def command_names():
 
 
 def wire_names():
-    for file in (inference_pb2.DESCRIPTOR, tensor_pb2.DESCRIPTOR):
+    for file in (inference_pb2.DESCRIPTOR, network_pb2.DESCRIPTOR, tensor_pb2.DESCRIPTOR):
         for service in file.services_by_name.values():
             yield from (f"rpc {method.full_name}" for method in service.methods)
-        for message in file.message_types_by_name.values():
-            yield from (f"field {message.name}.{field.name} = {field.number}" for field in message.fields)
+        for outer in file.message_types_by_name.values():
+            for message in (outer, *(each for each in outer.nested_types if not each.GetOptions().map_entry)):
+                name = message.full_name.removeprefix(f"{file.package}.")
+                yield from (f"field {name}.{field.name} = {field.number}" for field in message.fields)
         for enum in file.enum_types_by_name.values():
             yield from (f"enum {value.name} = {value.number}" for value in enum.values)
 

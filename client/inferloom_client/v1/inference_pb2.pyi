@@ -147,6 +147,7 @@ class LoadRequest(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     SOURCE_FIELD_NUMBER: _builtins.int
+    SETTINGS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """Any printable text of up to 256 characters, such as "org/model"."""
     version: _builtins.int
@@ -159,22 +160,196 @@ class LoadRequest(_message.Message):
       the path of such a folder, holding model.onnx or <version>/model.onnx;
       hf://org/repo[@revision][/file.onnx], if the operator allows the hub.
     """
+    @_builtins.property
+    def settings(self) -> Global___LoadSettings:
+        """Each field that is set replaces that of the model's own settings file."""
+
     def __init__(
         self,
         *,
         model: _builtins.str = ...,
         version: _builtins.int | None = ...,
         source: _builtins.str = ...,
+        settings: Global___LoadSettings | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_version", b"_version", "version", b"version"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_version", b"_version", "settings", b"settings", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_version", b"_version", "model", b"model", "source", b"source", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_version", b"_version", "model", b"model", "settings", b"settings", "source", b"source", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__version: _TypeAlias = _typing.Literal["version"]  # noqa: Y015
     _WhichOneofArgType__version: _TypeAlias = _typing.Literal["_version", b"_version"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__version) -> _WhichOneofReturnType__version | None: ...
 
 Global___LoadRequest: _TypeAlias = LoadRequest  # noqa: Y015
+
+@_typing.final
+class LoadSettings(_message.Message):
+    """How a network is to be built."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ProfilesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___ShapeProfile: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___ShapeProfile | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    HINTS_FIELD_NUMBER: _builtins.int
+    PINS_FIELD_NUMBER: _builtins.int
+    DISABLED_RULES_FIELD_NUMBER: _builtins.int
+    PROFILES_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
+    weights: _builtins.str
+    """A .safetensors, .npz or .onnx file whose weights replace the model's own:
+    a path on the server, inside a folder that the operator allows.
+    """
+    @_builtins.property
+    def hints(self) -> _containers.RepeatedCompositeFieldContainer[Global___LayerPlacement]:
+        """Back ends to try first. Of two patterns that match, the later counts."""
+
+    @_builtins.property
+    def pins(self) -> _containers.RepeatedCompositeFieldContainer[Global___LayerPlacement]:
+        """Back ends on which layers must run, or the load fails with the reason."""
+
+    @_builtins.property
+    def disabled_rules(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Fusing rules to leave out, by name."""
+
+    @_builtins.property
+    def profiles(self) -> _containers.MessageMap[_builtins.str, Global___ShapeProfile]:
+        """By name. A request that none of them covers is refused."""
+
+    def __init__(
+        self,
+        *,
+        hints: _abc.Iterable[Global___LayerPlacement] | None = ...,
+        pins: _abc.Iterable[Global___LayerPlacement] | None = ...,
+        disabled_rules: _abc.Iterable[_builtins.str] | None = ...,
+        profiles: _abc.Mapping[_builtins.str, Global___ShapeProfile] | None = ...,
+        weights: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disabled_rules", b"disabled_rules", "hints", b"hints", "pins", b"pins", "profiles", b"profiles", "weights", b"weights"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LoadSettings: _TypeAlias = LoadSettings  # noqa: Y015
+
+@_typing.final
+class LayerPlacement(_message.Message):
+    """A back end for some layers."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATTERN_FIELD_NUMBER: _builtins.int
+    BACKEND_FIELD_NUMBER: _builtins.int
+    pattern: _builtins.str
+    """A layer's name, or a pattern in which * stands for any text."""
+    backend: _builtins.str
+    def __init__(
+        self,
+        *,
+        pattern: _builtins.str = ...,
+        backend: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "pattern", b"pattern"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LayerPlacement: _TypeAlias = LayerPlacement  # noqa: Y015
+
+@_typing.final
+class ShapeProfile(_message.Message):
+    """The shapes that some inputs may have."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class InputsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___ShapeRange: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___ShapeRange | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    INPUTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def inputs(self) -> _containers.MessageMap[_builtins.str, Global___ShapeRange]: ...
+    def __init__(
+        self,
+        *,
+        inputs: _abc.Mapping[_builtins.str, Global___ShapeRange] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["inputs", b"inputs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShapeProfile: _TypeAlias = ShapeProfile  # noqa: Y015
+
+@_typing.final
+class ShapeRange(_message.Message):
+    """Three shapes of one rank, with min <= opt <= max on every axis."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MIN_FIELD_NUMBER: _builtins.int
+    OPT_FIELD_NUMBER: _builtins.int
+    MAX_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def min(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def opt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The shape that is described and warmed up."""
+
+    @_builtins.property
+    def max(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        min: _abc.Iterable[_builtins.int] | None = ...,
+        opt: _abc.Iterable[_builtins.int] | None = ...,
+        max: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max", b"max", "min", b"min", "opt", b"opt"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShapeRange: _TypeAlias = ShapeRange  # noqa: Y015
 
 @_typing.final
 class LoadResponse(_message.Message):
@@ -248,6 +423,7 @@ class UploadHeader(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     SIZE_IN_BYTES_FIELD_NUMBER: _builtins.int
     EXTERNAL_FILES_FIELD_NUMBER: _builtins.int
+    SETTINGS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """As in LoadRequest."""
     version: _builtins.int
@@ -257,6 +433,10 @@ class UploadHeader(_message.Message):
     def external_files(self) -> _containers.RepeatedCompositeFieldContainer[Global___ExternalFile]:
         """The files in which the ONNX file keeps weights, if any."""
 
+    @_builtins.property
+    def settings(self) -> Global___LoadSettings:
+        """Kept with the files, if the server keeps them."""
+
     def __init__(
         self,
         *,
@@ -264,10 +444,11 @@ class UploadHeader(_message.Message):
         version: _builtins.int | None = ...,
         size_in_bytes: _builtins.int = ...,
         external_files: _abc.Iterable[Global___ExternalFile] | None = ...,
+        settings: Global___LoadSettings | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_version", b"_version", "version", b"version"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_version", b"_version", "settings", b"settings", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_version", b"_version", "external_files", b"external_files", "model", b"model", "size_in_bytes", b"size_in_bytes", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_version", b"_version", "external_files", b"external_files", "model", b"model", "settings", b"settings", "size_in_bytes", b"size_in_bytes", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__version: _TypeAlias = _typing.Literal["version"]  # noqa: Y015
     _WhichOneofArgType__version: _TypeAlias = _typing.Literal["_version", b"_version"]  # noqa: Y015
@@ -492,9 +673,14 @@ class DescribeRequest(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     SHAPES_FIELD_NUMBER: _builtins.int
     FORMATS_FIELD_NUMBER: _builtins.int
+    PROFILE_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     version: _builtins.int
     """Unset means the highest."""
+    profile: _builtins.str
+    """One of the model's shape profiles, whose opt shapes stand in for those that
+    `shapes` leaves out.
+    """
     @_builtins.property
     def shapes(self) -> _containers.MessageMap[_builtins.str, Global___Shape]:
         """User shapes by input name. Every size that follows from them is filled in."""
@@ -510,13 +696,19 @@ class DescribeRequest(_message.Message):
         version: _builtins.int | None = ...,
         shapes: _abc.Mapping[_builtins.str, Global___Shape] | None = ...,
         formats: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        profile: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_version", b"_version", "version", b"version"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_profile", b"_profile", "_version", b"_version", "profile", b"profile", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_version", b"_version", "formats", b"formats", "model", b"model", "shapes", b"shapes", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_profile", b"_profile", "_version", b"_version", "formats", b"formats", "model", b"model", "profile", b"profile", "shapes", b"shapes", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__profile: _TypeAlias = _typing.Literal["profile"]  # noqa: Y015
+    _WhichOneofArgType__profile: _TypeAlias = _typing.Literal["_profile", b"_profile"]  # noqa: Y015
     _WhichOneofReturnType__version: _TypeAlias = _typing.Literal["version"]  # noqa: Y015
     _WhichOneofArgType__version: _TypeAlias = _typing.Literal["_version", b"_version"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__profile) -> _WhichOneofReturnType__profile | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__version) -> _WhichOneofReturnType__version | None: ...
 
 Global___DescribeRequest: _TypeAlias = DescribeRequest  # noqa: Y015

@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from inferloom.cli import bench, build, doctor, flags, infer, models, serve
+from inferloom.cli import bench, build, doctor, flags, infer, models, profile, serve
 from inferloom.errors import Error
 from inferloom_client import InferloomError
 
@@ -25,6 +25,7 @@ for name, command in {
     "list": models.list_models,
     "describe": models.describe,
     "infer": infer.infer,
+    "profile": profile.profile,
     "bench": bench.bench,
     "build": build.build,
     "doctor": doctor.doctor,

@@ -47,6 +47,9 @@ Formats = Annotated[
 Shapes = Annotated[
     list[str] | None, flag("--shape", "An input's shape, such as x=1,3,224,224. Repeatable.", metavar="NAME=SIZES")
 ]
+ShapeProfile = Annotated[
+    str | None, flag("--profile", "Take input shapes from this shape profile of the model.", metavar="NAME")
+]
 
 
 def version_flag(help: str) -> Any:

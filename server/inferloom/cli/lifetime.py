@@ -16,6 +16,7 @@ from inferloom.cli import logs, terminal
 from inferloom.errors import UnavailableError
 from inferloom.rpc.access import Access
 from inferloom.rpc.inference import InferenceService
+from inferloom.rpc.network import NetworkService
 from inferloom.rpc.requests import Requests
 from inferloom.rpc.server import Listener, Server, Service, join_address
 from inferloom.rpc.streams import Streams
@@ -109,6 +110,7 @@ def _assemble(settings: Settings, repository: Repository, store: UploadStore, me
     streams = Streams(requests, admission, min(2 * batching.max_batch, batching.max_queue), stopping)
     services: list[Service] = [
         InferenceService(repository, uploads, settings.access, requests, streams),
+        NetworkService(repository, settings.access, admission, stopping),
     ]
     return Server(services, settings.requests.max_message_bytes, stopping)
 

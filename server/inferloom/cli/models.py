@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from inferloom.cli import flags, terminal
+from inferloom.cli import flags, layers, terminal
 from inferloom.errors import InvalidArgumentError, NotFoundError
 from inferloom.serving import sources
 from inferloom_client import Client
@@ -82,6 +82,11 @@ def describe(
     model: flags.ModelName,
     shape: flags.Shapes = None,
     format: flags.Formats = None,
+    shape_profile: flags.ShapeProfile = None,
+    show_layers: Annotated[
+        bool, flags.flag("--layers", "List its layers: where each runs, and what was fused.")
+    ] = False,
+    graph: Annotated[Path | None, flags.flag("--graph", "Draw its layers in this Graphviz file.")] = None,
     version: Annotated[int | None, flags.version_flag("The version to describe; by default the highest.")] = None,
     as_json: flags.AsJson = False,
     *,
@@ -89,14 +94,22 @@ def describe(
 ) -> None:
     """Show a model's inputs and outputs, and how many of its steps each back end runs."""
     with remote.connect(Client) as client:
-        description = client.describe(model, flags.parse_shapes(shape), flags.parse_formats(format), version=version)
+        description = client.describe(
+            model, flags.parse_shapes(shape), flags.parse_formats(format), shape_profile, version=version
+        )
         versions = {each.version: each for each in client.list() if each.name == model}
+        network = client.network(model, version=version) if show_layers or graph else None
+    if network and graph:
+        terminal.write_text(graph, layers.to_dot(network))
     found = versions.get(max(versions, default=0) if version is None else version)
     steps = found.steps_by_backend if found else {}
     if as_json:
-        terminal.print_json(_description_json(description) | {"steps_by_backend": steps})
+        inside = layers.layers_json(network) if network and show_layers else {}
+        terminal.print_json(_description_json(description) | {"steps_by_backend": steps} | inside)
     else:
         _print_description(description)
+        if network and show_layers:
+            layers.print_layers(network)
         print(f"\nSteps: {terminal.count_steps(steps)}")
 
 

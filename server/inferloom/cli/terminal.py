@@ -4,12 +4,14 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 
 import rich.progress
 from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
+from inferloom.errors import InvalidArgumentError
 from inferloom.serving.sources import Progress
 
 _STAGES_IN_BYTES = ("downloading", "uploading")
@@ -25,6 +27,13 @@ def console(stderr: bool = False) -> Console:
 
 def print_json(value: object) -> None:
     print(json.dumps(value))
+
+
+def write_text(file: Path, text: str) -> None:
+    try:
+        file.write_text(text, "utf-8")
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot write {file}: {error.strerror}") from None
 
 
 def count_steps(steps_by_backend: Mapping[str, int]) -> str:

@@ -5,6 +5,7 @@ Handlers take and give bytes, so that tensors are not copied, and so that a dama
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine
+from dataclasses import replace
 from typing import Any
 
 import grpc
@@ -19,6 +20,7 @@ from inferloom.serving import sources
 from inferloom.serving.model import Model
 from inferloom.serving.repository import Repository
 from inferloom.serving.uploads import Uploads
+from inferloom_client.layer_messages import read_settings
 from inferloom_client.messages import write_description
 from inferloom_client.v1 import inference_pb2 as messages
 
@@ -56,7 +58,8 @@ class InferenceService:
             found = sources.find_model(name, version_of(request), location)
             for source in found:
                 self._access.require_location(name, source.location)
-            return found
+            settings = self._settings(name, request.settings)
+            return [replace(source, settings=settings) for source in found]
 
         found = await asyncio.to_thread(find_allowed)
 
@@ -86,9 +89,21 @@ class InferenceService:
 
         async def load(progress: sources.Progress) -> Model:
             size = header.size_in_bytes
-            return await self._uploads.load(name, version_of(header), size, external_files, chunks(), progress)
+            settings = await asyncio.to_thread(self._settings, name, header.settings)
+            return await self._uploads.load(
+                name, version_of(header), size, external_files, chunks(), progress, settings
+            )
 
         await _narrate(context, messages.UploadResponse, load)
+
+    def _settings(self, name: str, sent: messages.LoadSettings) -> dict[str, Any]:
+        settings = read_settings(sent)
+        if sent.weights:
+            if "\0" in sent.weights or "://" in sent.weights:
+                raise InvalidArgumentError(f"{name}: weights is {sent.weights!r}; expected a path on the server")
+            self._access.require_location(name, path := sources.absolute(sent.weights))
+            settings["weights"] = str(path)
+        return settings
 
     async def _unload(self, buffer: bytes, context: Context) -> bytes:
         self._access.require_manage(metadata_of(context), "unloading a model")
@@ -109,7 +124,8 @@ class InferenceService:
         request = parse(messages.DescribeRequest, buffer)
         model = await self._repository.find(request.model, version_of(request))
         shapes = {name: tuple(shape.sizes) for name, shape in request.shapes.items()}
-        description = await model.describe(shapes, {name: text for name, text in request.formats.items() if text})
+        formats = {name: text for name, text in request.formats.items() if text}
+        description = await model.describe(shapes, formats, request.profile if request.HasField("profile") else None)
         return messages.DescribeResponse(
             description=write_description(_info(model), description),
             shared_memory=self._access.shared_memory and self._access.may_manage(metadata_of(context)),

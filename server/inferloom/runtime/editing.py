@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from inferloom.errors import InvalidModelError
@@ -64,7 +63,7 @@ class EditedGraph:
             shapes = f"has the shape {list(before.shape)}, not {list(array.shape)}"
             raise self.view.refuse(f"{about} {shapes}; to change that, pass reshape=True")
         self._unmapped.pop((node, slot), None)
-        if old not in self._own_weights:
+        if old not in self._own_weights or set(old.uses()) - {(node, slot)} or old in self._aside(node, slot):
             name = next(
                 name for name in _names(f"{node.name}.{slot_name(node, slot)}") if name not in self.view.tensors
             )
@@ -72,8 +71,10 @@ class EditedGraph:
             self.graph.register_initializer(old)
             self._own_weights.add(old)
         old.const_value = from_numpy(array, old.name)
-        if node.inputs[slot] is not old or reshape:
-            self._rewire(node, slot, old, changes_shapes=reshape)
+        if node.inputs[slot] is not old:
+            self._rewire(node, slot, old)
+        # Even a weight's values may decide a shape.
+        self.view.forget(records=False)
 
     def map_weights(self, node: ir.Node, slot: int, source: ir.Value | None) -> None:
         if source is None:
@@ -98,9 +99,10 @@ class EditedGraph:
         if any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
             raise self.view.refuse(f"{label(node)} cannot be bypassed, since more than its first output is used")
         (self.bypassed.add if is_bypassed else self.bypassed.discard)(node)
-        self.edited.add(node)
+        self.view.forget(records=False)
 
-    def save(self) -> onnx.ModelProto:
+    def applied(self) -> ir.Model:
+        """A copy in which bypassed layers are Identity, and no inner tensor claims a shape that it may have lost."""
         self.check_connected(self.graph)
         model = self.view.model.clone()
         graph = model.graph
@@ -112,6 +114,14 @@ class EditedGraph:
                 node.replace_input_with(0, passed)
                 node.op_type, node.domain, node.overload = "Identity", "", ""
                 node.attributes.clear()
+            for value in node.outputs if self.edited or self.bypassed else ():
+                if not value.is_graph_output():
+                    value.type = value.shape = None
+        return model
+
+    def save(self) -> ir.Model:
+        model = self.applied()
+        graph = model.graph
         for name, value in list(graph.initializers.items()):
             if not (value.uses() or value.is_graph_output() or value.is_graph_input()):
                 del graph.initializers[name]
@@ -120,7 +130,7 @@ class EditedGraph:
             for inner in all_graphs(root):
                 for node in inner:
                     forget_layers(node)
-        return ir.to_proto(model)
+        return model
 
     def _restate_shapes(self, model: ir.Model) -> None:
         """What the file said of its inner tensors and outputs may no longer hold."""
@@ -141,13 +151,17 @@ class EditedGraph:
             elif not value.is_graph_output():
                 value.type = None
 
+    def _aside(self, node: ir.Node, slot: int) -> list[ir.Value]:
+        """The weights that other slots get back when they are unmapped."""
+        return [value for place, value in self._unmapped.items() if place != (node, slot)]
+
     def _weight_in(self, node: ir.Node, slot: int) -> ir.Value:
         value = node.inputs[slot]
         if value is None or not is_weight(value):
             raise self.view.refuse(f"slot {slot_name(node, slot)} of {label(node)} holds no weight", True)
         return value
 
-    def _rewire(self, node: ir.Node, slot: int, source: ir.Value | None, changes_shapes: bool = True) -> None:
+    def _rewire(self, node: ir.Node, slot: int, source: ir.Value | None) -> None:
         maker = None if source is None else source.producer()
         if maker is not None and (maker is node or maker in self.downstream(node.outputs)):
             raise self.view.refuse(f"feeding {label(node)} from {label(maker)} would make a cycle")
@@ -157,7 +171,7 @@ class EditedGraph:
         if maker is not None:
             self.graph.sort()
         self.edited.add(node)
-        self.view.forget(changes_shapes)
+        self.view.forget()
 
 
 def _names(base: str) -> Iterator[str]:

@@ -45,11 +45,13 @@ class PlanKey(NamedTuple):
 class Request:
     """Checked inputs. `Engine.run` sets either `results` or `error`."""
 
-    __slots__ = ("cancellation", "error", "feeds", "key", "outputs", "results", "timings")
+    __slots__ = ("cancellation", "error", "feeds", "key", "outputs", "plan", "results", "timings")
 
     def __init__(self, feeds: Mapping[str, np.ndarray], outputs: Sequence[str], key: PlanKey) -> None:
         self.feeds, self.outputs, self.key = feeds, outputs, key
         self.cancellation = Cancellation()
+        # Once it is known. Holding it keeps it from being dropped for other variants while the request waits.
+        self.plan: Plan | None = None
         self.results: dict[str, np.ndarray] = {}
         self.error: Error | None = None
         self.timings: list[Timing] | None = None
@@ -69,7 +71,8 @@ class Engine:
         self.name, self.options = name or "", options
         self._prefix = f"{name}: " if name else ""
         self._variants: OrderedDict[PlanKey, Plan] = OrderedDict()
-        # Held while a plan is built or the user's graph is copied.
+        self._finding = threading.Lock()
+        # Held while a plan is built. Nothing that already has its plan waits for it.
         self.building = threading.Lock()
         self.layer_plans = LayerPlans(self.building)
         with self.naming_errors():
@@ -141,7 +144,13 @@ class Engine:
             raise self._named(error) from None
         if supplied := self.signature.optional.intersection(feeds):
             key = key._replace(supplied=supplied)
-        return Request(feeds, outputs or self.output_names, key)
+        request = Request(feeds, outputs or self.output_names, key)
+        request.plan = self._find(key)
+        return request
+
+    def prepare(self, request: Request) -> None:
+        """Build the plan of a request that has none, which `run` would otherwise do while the others wait."""
+        request.plan = self._variant(request.key)
 
     def run(self, requests: Sequence[Request]) -> None:
         """Run the requests as one batch, or as one for each plan that they need."""
@@ -151,14 +160,16 @@ class Engine:
         for key, group in groups.items():
             self._run(key, group)
 
-    def profile(self, feeds: Mapping[str, np.ndarray], runs: int) -> list[Timing]:
+    def profile(
+        self, feeds: Mapping[str, np.ndarray], runs: int, cancellation: Cancellation | None = None
+    ) -> list[Timing]:
         """The median time of each step over `runs` runs, after one that is not counted."""
         if not 0 < runs <= _MOST_PROFILED_RUNS:
             raise self._named(InvalidArgumentError(f"runs is {runs}; expected 1 to {_MOST_PROFILED_RUNS}"))
         rounds = []
         for _ in range(runs + 1):
             request = self.request(feeds)
-            request.timings = []
+            request.timings, request.cancellation = [], cancellation or request.cancellation
             self.run([request])
             if request.error:
                 raise request.error
@@ -182,7 +193,7 @@ class Engine:
 
     def _run(self, key: PlanKey, requests: list[Request]) -> None:
         try:
-            plan = self._plan if key == self._key else self._variant(key)
+            plan = (key == requests[0].key and requests[0].plan) or self._variant(key)
         except Error as error:
             for request in requests:
                 request.error = error
@@ -215,14 +226,24 @@ class Engine:
                 return
         request.results = results
 
+    def _find(self, key: PlanKey) -> Plan | None:
+        if key == self._key:
+            return self._plan
+        with self._finding:
+            if key in self._variants:
+                self._variants.move_to_end(key)
+            return self._variants.get(key)
+
     def _variant(self, key: PlanKey) -> Plan:
+        if plan := self._find(key):
+            return plan
         with self.building, self.naming_errors():
-            if key not in self._variants:
-                self._variants[key] = self._build(key, unreported)
+            plan = self._find(key) or self._build(key, unreported)
+            with self._finding:
+                self._variants[key] = plan
                 if len(self._variants) > _MOST_VARIANTS:
                     self._variants.popitem(last=False)
-            self._variants.move_to_end(key)
-            return self._variants[key]
+            return plan
 
     def _build(self, key: PlanKey, progress: Progress) -> Plan:
         graph = specialise(self._user.model, key.outputs, key.supplied)

@@ -97,7 +97,12 @@ class Checkpoint:
 def replace_weights(model: ir.Model, name: str, loader: WeightsLoader) -> None:
     view = ModelView(model, "", [])
     given: dict[ir.Value, np.ndarray] = {}
-    for slot, array in fetch_weights(LayerGraph(name, view), loader).items():
+    try:
+        fetched = fetch_weights(LayerGraph(name, view), loader)
+    finally:
+        if isinstance(loader, Checkpoint):
+            loader.close()
+    for slot, array in fetched.items():
         value = view.tensors[slot.tensor]
         if value in given and given[value] is not array and not np.array_equal(given[value], array, equal_nan=True):
             raise InvalidArgumentError(f"layers share the weight {slot.tensor!r}, and the loader gives it two values")
@@ -108,8 +113,6 @@ def replace_weights(model: ir.Model, name: str, loader: WeightsLoader) -> None:
         else:
             maker.attributes.clear()
             maker.attributes["value"] = ir.AttrTensor("value", from_numpy(array))
-    if isinstance(loader, Checkpoint):
-        loader.close()
 
 
 def _linear_names(network: LayerGraph, layer: Layer, weight: str) -> list[str]:

@@ -15,17 +15,10 @@ from inferloom.errors import InvalidArgumentError, UnsupportedError
 from inferloom.passes.base import RULES
 from inferloom.runtime.profiles import Profile
 from inferloom_client.sessions import WeightsLoader
+from inferloom_client.steps import BackendReport
 
 _PREFERENCE = ("cuda", "cpu", "reference")
 _PRECISIONS = ("fp32", "fp16", "bf16")
-
-
-@dataclass(frozen=True)
-class BackendReport:
-    name: str
-    available: bool
-    # What it would run on, or why it is missing.
-    detail: str
 
 
 def survey_backends() -> list[BackendReport]:

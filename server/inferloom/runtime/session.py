@@ -4,11 +4,11 @@ Layers run one at a time and unfused, since any of them may be the next to be ed
 """
 
 import contextlib
+import json
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from inferloom.backends.base import Cancellation
@@ -21,6 +21,7 @@ from inferloom.runtime.engine import Engine
 from inferloom.runtime.isolation import reads, weight_of
 from inferloom.runtime.layer_plans import Held, LayerPlans
 from inferloom.runtime.placement import Wish
+from inferloom.runtime.saving import serialize_in_parts
 from inferloom.runtime.signature import describe_fact
 from inferloom.runtime.view import ModelView
 from inferloom_client.arrays import to_array
@@ -28,6 +29,8 @@ from inferloom_client.descriptors import IOMode, TensorDescriptor
 from inferloom_client.formats import pack, unpack, user_shape_of, with_layout
 
 _CHANNELS_LAST = {4: "HWC", 5: "DHWC"}
+# The metadata in which a file pairs inputs with the outputs that they continue, as JSON.
+_STATE = "inferloom.state"
 
 
 class LocalSession(ModelView):
@@ -48,6 +51,8 @@ class LocalSession(ModelView):
         self._carried: dict[str, np.ndarray] = {}
         self._cancellation = Cancellation()
         self.executed: list[str] = []
+        for input, output in self._declared_states().items():
+            self.keep_state(output, input)
 
     @property
     def engine(self) -> Engine:
@@ -121,9 +126,10 @@ class LocalSession(ModelView):
         self._states[input] = output
 
     def reset_state(self) -> None:
-        self._carried = {name: self._initial[name] for name in self._states if name in self._initial}
-        for name in self._states.keys() - self._initial.keys():
-            self._held.pop(self.tensors[name], None)
+        assert self.engine
+        self._carried = {}
+        for name in self._states:
+            self._feed(name, self._initial.get(name))
 
     def run(self, outputs: Sequence[str]) -> dict[str, np.ndarray]:
         with self.engine.naming_errors():
@@ -133,10 +139,6 @@ class LocalSession(ModelView):
             with self.engine.naming_errors():
                 self.engine.signature.check_input(name, array)
             self._feed(name, array)
-        for name in self._states:
-            if self._hold(self.tensors[name]) is None:
-                with self.engine.naming_errors():
-                    self._feed(name, self.engine.signature.zeros(name, self._input_shapes()))
         self._carried, self.executed = {}, []
         self._compute([*names, *self._states.values()], self.executed)
         results = {name: np.array(self._array(name), order="C") for name in names}
@@ -144,6 +146,11 @@ class LocalSession(ModelView):
         return results
 
     def read(self, tensor: str, format: str | None, backend: str | None) -> tuple[TensorDescriptor, np.ndarray]:
+        descriptor = self.read_descriptor(tensor, format, backend)
+        return descriptor, np.array(pack(self._array(tensor), descriptor), order="C")
+
+    def read_descriptor(self, tensor: str, format: str | None, backend: str | None) -> TensorDescriptor:
+        assert self.engine
         self.check_backend(backend)
         value = self.tensor(tensor)
         self._compute([tensor], [])
@@ -153,12 +160,24 @@ class LocalSession(ModelView):
             while (maker := value.producer()) is not None and maker in self._edits.bypassed:
                 value = self._edits.alias(maker)
         with self.engine.naming_errors():
-            descriptor = describe_fact(name_of(value), Fact.of(array), IOMode.NONE, format)
-        return descriptor, np.array(pack(array, descriptor), order="C")
+            return describe_fact(name_of(value), Fact.of(array), IOMode.NONE, format)
 
-    def save(self) -> onnx.ModelProto:
-        with self.engine.building:
-            return self._edits.save()
+    def save(self) -> Iterator[bytes]:
+        assert self.engine
+        model = self._edits.save()
+        if self._states:
+            model.metadata_props[_STATE] = json.dumps(self._states)
+        return serialize_in_parts(model)
+
+    def _as_it_runs(self) -> ir.Model:
+        return self._edits.applied()
+
+    def _declared_states(self) -> dict[str, str]:
+        with contextlib.suppress(ValueError):
+            pairs = json.loads(self.model.metadata_props.get(_STATE, "{}"))
+            if isinstance(pairs, dict) and all(isinstance(output, str) for output in pairs.values()):
+                return pairs
+        raise self.refuse(f"its metadata {_STATE!r} is not a JSON object of outputs by input")
 
     def _editable(self, layer: str, slot: int | None = None) -> ir.Node:
         assert self.engine
@@ -173,10 +192,13 @@ class LocalSession(ModelView):
         except ValueError as reason:
             raise self.engine.signature.invalid(name, reason) from None
 
-    def _feed(self, name: str, array: np.ndarray) -> None:
+    def _feed(self, name: str, array: np.ndarray | None) -> None:
+        """None leaves the input as if it had never been set."""
         value = self.tensors[name]
         self._affect(self._edits.downstream([value]))
-        self._held[value] = Held(to_array(array, None))
+        self._held.pop(value, None)
+        if array is not None:
+            self._held[value] = Held(to_array(array, None))
 
     def _affect(self, nodes: Iterable[ir.Node]) -> None:
         outputs = [value for node in nodes for value in node.outputs]
@@ -199,6 +221,10 @@ class LocalSession(ModelView):
         return [self._edits.alias(node)] if node in self._edits.bypassed else reads(node)
 
     def _compute(self, names: Sequence[str], executed: list[str]) -> None:
+        for name in self._states:
+            if self._hold(self.tensors[name]) is None:
+                with self.engine.naming_errors():
+                    self._feed(name, self.engine.signature.zeros(name, self._input_shapes()))
         needed: set[ir.Node] = set()
         pending = [self.tensors[name] for name in names]
         while pending:
@@ -249,7 +275,7 @@ class LocalSession(ModelView):
             )
         if backend and self._backend_of.get(str(node.name), backend) != backend:
             self._backend_of[str(node.name)] = backend
-            self.forget(shapes_too=False)
+            self.forget(shapes=False)
 
 
 def _bytes(held: Held) -> int:

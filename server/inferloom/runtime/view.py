@@ -1,6 +1,7 @@
 """Answers the layer view's questions from a model's graph."""
 
 import functools
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -37,9 +38,19 @@ class ModelView:
         self._guids = {name: number for number, name in enumerate([*self.inputs, *self.nodes], 1)}
         self._records: list[LayerRecord] | None = None
         self._facts: dict[str, Fact] | None = None
+        self.revision = 0
 
-    def forget(self, shapes_too: bool = True) -> None:
-        self._records, self._facts = None, None if shapes_too else self._facts
+    def forget(self, records: bool = True, shapes: bool = True) -> None:
+        if records:
+            self._records, self.revision = None, self.revision + 1
+        if shapes:
+            self._facts = None
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Of the layers and slots of a graph that does not change. Every process gives the same."""
+        outline = [(each.name, each.op, each.domain, each.inputs, each.outputs) for each in self.records()]
+        return hashlib.sha256(repr(outline).encode()).hexdigest()[:32]
 
     def refuse(self, message: str, is_missing: bool = False) -> Error:
         return (NotFoundError if is_missing else InvalidArgumentError)(f"{self._prefix}{message}")
@@ -82,13 +93,18 @@ class ModelView:
             known = Fact(tensor.dtype.numpy(), tuple(tensor.shape.numpy()))
         else:
             known = Fact.of(self._weight(layer, slot))
-        return describe_fact(str(value and value.name), known, IOMode.NONE, format)
+        try:
+            return describe_fact(str(value and value.name), known, IOMode.NONE, format)
+        except InvalidArgumentError as error:
+            raise self.refuse(str(error)) from None
 
     def infer_output_shapes(self, layer: str, shapes: Sequence[Shape | None]) -> list[Shape | None]:
         if layer in self.inputs:
             results = [self._known(self.inputs[layer])]
         else:
             node = self.node(layer)
+            if len(shapes) != len(node.inputs):
+                raise self.refuse(f"layer {layer!r} has {len(node.inputs)} input slots, and {len(shapes)} shapes came")
             given = {value: self._known(value) for value in reads(node)}
             alone = isolate(self.model, node, given)
             self._reshape(alone.graph[0], shapes)
@@ -147,11 +163,14 @@ class ModelView:
             return Fact.of(weight_of(value))
         if self._facts is None:
             try:
-                self._facts = infer_facts(self.model)
-            except InvalidModelError:
+                self._facts = infer_facts(self._as_it_runs())
+            except Error:
                 # Between two edits a graph need not make sense.
                 self._facts = {}
         return self._facts.get(name_of(value), Fact())
+
+    def _as_it_runs(self) -> ir.Model:
+        return self.model
 
     def _record(self, node: ir.Node, backend: str | None) -> LayerRecord:
         inputs = [
@@ -192,9 +211,12 @@ def _parameter(attribute: ir.Attr) -> Any:
     """A number, a string, an array, or a list of them. Anything else, such as a subgraph, is given by its name."""
     if attribute.type == ir.AttributeType.TENSOR:
         return to_numpy(attribute.as_tensor())
-    many = isinstance(attribute.value, list | tuple)
-    items = [
-        item if isinstance(item, int | float | str) else str(getattr(item, "name", item) or "")
-        for item in (attribute.value if many else [attribute.value])
-    ]
-    return items if many else items[0]
+    if isinstance(attribute.value, list | tuple):
+        return [_plain(item) for item in attribute.value]
+    return _plain(attribute.value)
+
+
+def _plain(item: Any) -> int | float | str:
+    if isinstance(item, bytes):
+        return item.decode(errors="backslashreplace")
+    return item if isinstance(item, int | float | str) else str(getattr(item, "name", item) or "")

@@ -3,10 +3,10 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -30,6 +30,8 @@ class Files(NamedTuple):
     path: Path
     stamp: Stamp
     settings: ModelSettings
+    # What a client added to its settings, which holds for every later load too.
+    given: Mapping[str, Any]
 
 
 class Loader:
@@ -46,7 +48,9 @@ class Loader:
                 from inferloom.serving import hub  # slow to import, and most servers never need it
 
                 path = hub.fetch(source.name, path, report)
-            return Files(path, stamp(path), read_settings(source.name, path, self.defaults))
+            return Files(
+                path, stamp(path), read_settings(source.name, path, self.defaults, source.settings), source.settings
+            )
 
         return await self._run(fetch, progress)
 
@@ -60,19 +64,23 @@ class Loader:
         engine = await self._run(build, progress)
         if files.settings.warm_up:
             progress("warming up", 0, 0)
-            await self._warm_up(name, engine, files.settings)
+            optimal = [engine.signature.profile_shapes(each) for each in engine.signature.profiles]
+            if files.settings.warm_up_shapes or not optimal:
+                await self._warm_up(name, engine, files.settings.warm_up_shapes)
+            for shapes in optimal:
+                await self._warm_up(name, engine, shapes)
         return engine
 
     async def close(self) -> None:
         """Wait for abandoned loads to notice."""
         await asyncio.to_thread(self._threads.shutdown, cancel_futures=True)
 
-    async def _warm_up(self, name: str, engine: Engine, settings: ModelSettings) -> None:
+    async def _warm_up(self, name: str, engine: Engine, shapes: Mapping[str, Sequence[int]]) -> None:
         """A model may rightly refuse inputs that were guessed, but not shapes that the operator chose."""
 
         def make(_: Progress) -> dict[str, np.ndarray]:
             with engine.naming_errors():
-                return make_inputs(engine.describe().inputs, settings.warm_up_shapes, {}, np.random.default_rng(0))
+                return make_inputs(engine.describe().inputs, shapes, {}, np.random.default_rng(0))
 
         try:
             request = engine.request(await self._run(make, unreported))
@@ -83,7 +91,7 @@ class Loader:
             if request.error:
                 raise request.error
         except Error as error:
-            if settings.warm_up_shapes or isinstance(error, DeviceError):
+            if shapes or isinstance(error, DeviceError):
                 raise type(error)(f"{error} (while warming up)") from None
             _log.info("%s is not warmed up, since it refused made-up inputs; set warm_up_shapes. %s", name, error)
 

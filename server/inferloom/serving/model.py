@@ -4,12 +4,13 @@ import asyncio
 import copy
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from inferloom.errors import InvalidArgumentError
-from inferloom.runtime import Engine
-from inferloom.serving.batching import BatchLimits, BatchQueue
+from inferloom.runtime import Engine, Request
+from inferloom.serving.batching import BatchLimits, BatchQueue, queue_is_full
 from inferloom.serving.metrics import ModelMetrics
 from inferloom_client.codec import Tensor, check_shape, describe_array
 from inferloom_client.descriptors import Description
@@ -26,18 +27,24 @@ class Model:
         self.description = engine.describe()
         self.outputs = {descriptor.tensor_name: descriptor for descriptor in self.description.outputs}
         self.steps_by_backend = Counter(step.backend for step in engine.steps)
-        self._engine = engine
+        self.engine = engine
         self._queue = BatchQueue(name, engine.run, limits, metrics, engine.concurrency)
+        # Other plans, such as those for inner tensors, are built here so that the queue never waits for a compiler.
+        self._builder = ThreadPoolExecutor(1, thread_name_prefix="inferloom-build")
+        self._max_unprepared = limits.max_queue
+        self._unprepared: set[asyncio.Future[None]] = set()
 
-    async def describe(self, shapes: Mapping[str, tuple[int, ...]], formats: Mapping[str, str]) -> Description:
-        if not shapes and not formats:
+    async def describe(
+        self, shapes: Mapping[str, tuple[int, ...]], formats: Mapping[str, str], profile: str | None = None
+    ) -> Description:
+        if not shapes and not formats and profile is None:
             return self.description
         for name, shape in shapes.items():
             try:
                 check_shape(shape)
             except ValueError as error:
                 raise InvalidArgumentError(f"{self.name}: input {name!r}: {error}") from None
-        return await asyncio.to_thread(self._engine.describe, shapes, formats)
+        return await asyncio.to_thread(self.engine.describe, shapes, formats, profile)
 
     async def infer(
         self,
@@ -47,14 +54,16 @@ class Model:
         priority: int,
         deadline: float,
     ) -> list[Tensor]:
-        """The `outputs`, or all declared ones if there are none, in `formats`. Is queued before it first waits."""
+        """The `outputs`, or all declared ones if there are none, in `formats`. Is accepted before it waits."""
         wanted = list(dict.fromkeys(outputs or self.outputs))
         if strays := sorted(formats.keys() - wanted):
             raise InvalidArgumentError(
                 f"{self.name}: a format is given for {strays[0]!r}, but the outputs asked for are {', '.join(wanted)}"
             )
         feeds = {name: unpack(array, descriptor) for name, (descriptor, array) in inputs.items()}
-        request = self._engine.request(feeds, wanted if outputs else None)
+        request = self.engine.request(feeds, wanted if outputs else None)
+        if request.plan is None:
+            await self._prepare(request)
         await self._queue.run(request, sum(array.size for array in feeds.values()), priority, deadline)
         if request.error:
             # Raising the request's own error would tie its tensors into a cycle with this frame.
@@ -63,7 +72,22 @@ class Model:
 
     async def close(self) -> None:
         """Returns when the accepted requests have finished."""
+        while self._unprepared:
+            await asyncio.wait(self._unprepared)
+        self._builder.shutdown(wait=False)
         await self._queue.close()
+
+    async def _prepare(self, request: Request) -> None:
+        if len(self._unprepared) >= self._max_unprepared:
+            raise queue_is_full(self.name, self._max_unprepared)
+        building = asyncio.get_running_loop().run_in_executor(self._builder, self.engine.prepare, request)
+        self._unprepared.add(building)
+        try:
+            await building
+        finally:
+            self._unprepared.discard(building)
+            # Its error's traceback holds this frame, which would tie the request's tensors into a cycle.
+            del building
 
     def _lay_out(self, name: str, array: np.ndarray, format: str) -> Tensor:
         try:

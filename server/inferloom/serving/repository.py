@@ -164,7 +164,8 @@ class Repository:
         start = time.perf_counter()
         try:
             async with self._loading():
-                files = await self._loader.fetch(Source(entry.name, entry.version, entry.files.path), unreported)
+                source = Source(entry.name, entry.version, entry.files.path, settings=entry.files.given)
+                files = await self._loader.fetch(source, unreported)
                 async with self._building(entry.name, files, unreported, None) as engine:
                     if self._is_current(entry):
                         entry.files = files

@@ -9,6 +9,8 @@ from typing import Any
 
 from inferloom.errors import Error, InvalidArgumentError
 from inferloom.runtime import Options
+from inferloom.runtime.profiles import read_profiles
+from inferloom.serving import checkpoints
 from inferloom.serving.batching import BatchLimits
 from inferloom.serving.sources import settings_files
 
@@ -31,6 +33,11 @@ def _is_shapes(value: Any) -> bool:
     return type(value) is dict and all(_is_list(shape, int) and min(shape, default=0) >= 0 for shape in value.values())
 
 
+def _is_placements(value: Any) -> bool:
+    return type(value) is dict and all(type(backend) is str for backend in value.values())
+
+
+_PLACEMENTS = ('back ends by pattern, each pattern in quotes, such as { "encoder.*" = "cpu" }', _is_placements)
 _COUNT = ("a whole number from 1 up", lambda value: type(value) is int and value > 0)
 _SWITCH = ("true or false", lambda value: type(value) is bool)
 _KEYS: dict[str, tuple[str, Callable[[Any], bool]]] = {
@@ -44,14 +51,22 @@ _KEYS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "pinned": _SWITCH,
     "warm_up": _SWITCH,
     "warm_up_shapes": ("shapes by input, such as { x = [1, 3, 224, 224] }", _is_shapes),
+    "hints": _PLACEMENTS,
+    "pins": _PLACEMENTS,
+    "disabled_rules": ('a list such as ["recognise_attention"]', lambda value: _is_list(value, str)),
+    "profiles": ("a table such as [profiles.short] for each profile", lambda value: type(value) is dict),
+    "weights": (checkpoints.EXPECTED, checkpoints.fits),
 }
 
 
-def read_settings(name: str, model_file: Path, defaults: ModelSettings) -> ModelSettings:
+def read_settings(
+    name: str, model_file: Path, defaults: ModelSettings, given: Mapping[str, Any] | None = None
+) -> ModelSettings:
+    """`given` has the keys of a settings file, and the last word."""
     settings = defaults
     for file in settings_files(model_file):
         try:
-            settings = _apply(tomllib.loads(file.read_text("utf-8-sig")), settings)
+            settings = _apply(tomllib.loads(file.read_text("utf-8-sig")), settings, file.parent)
         except (FileNotFoundError, NotADirectoryError):
             continue
         except OSError as error:
@@ -64,10 +79,13 @@ def read_settings(name: str, model_file: Path, defaults: ModelSettings) -> Model
             ) from None
         except Error as error:
             raise type(error)(f"{name}: {file}: {error}") from None
-    return settings
+    try:
+        return _apply(dict(given or {}), settings, model_file.parent)
+    except Error as error:
+        raise type(error)(f"{name}: {error}") from None
 
 
-def _apply(table: dict[str, Any], settings: ModelSettings) -> ModelSettings:
+def _apply(table: dict[str, Any], settings: ModelSettings, folder: Path) -> ModelSettings:
     for key, value in table.items():
         if key not in _KEYS:
             near = difflib.get_close_matches(key.lower(), _KEYS, 1)
@@ -76,7 +94,11 @@ def _apply(table: dict[str, Any], settings: ModelSettings) -> ModelSettings:
         expected, fits = _KEYS[key]
         if not fits(value):
             raise InvalidArgumentError(f"{key} is {value!r}; expected {expected}")
-    table |= {key: tuple(table[key]) for key in ("backends", "devices") if key in table}
+    table |= {key: tuple(table[key]) for key in ("backends", "devices", "disabled_rules") if key in table}
+    if "profiles" in table:
+        table["profiles"] = read_profiles(table["profiles"])
+    if "weights" in table:
+        table["weights"] = checkpoints.from_setting(table["weights"], folder)
 
     def changed(group: Any) -> Any:
         return replace(group, **{each.name: table[each.name] for each in fields(group) if each.name in table})

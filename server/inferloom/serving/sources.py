@@ -3,9 +3,10 @@
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
+from typing import Any
 from urllib.parse import unquote
 
 from inferloom.errors import InvalidArgumentError, NotFoundError
@@ -45,6 +46,8 @@ class Source:
     version: int | None
     location: Path | HubFile
     is_kept_upload: bool = False
+    # A client's settings, which replace those in the model's own file.
+    settings: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
 
 Place = tuple[str | None, Path | HubFile]

@@ -4,6 +4,7 @@ import functools
 from pathlib import Path
 from typing import NamedTuple
 
+from inferloom.serving.checkpoints import named_in
 from inferloom.serving.sources import settings_files
 from inferloom_client.external_data import external_locations
 
@@ -15,7 +16,7 @@ class _State(NamedTuple):
 
 
 class Stamp(NamedTuple):
-    """The state of the ONNX file, its external data and its settings. None is a file that is missing."""
+    """The state of the ONNX file, its external data, and its settings with their checkpoint. None is a missing file."""
 
     weights: tuple[_State | None, ...]
     settings: tuple[_State | None, ...]
@@ -27,8 +28,14 @@ class Stamp(NamedTuple):
 
 def stamp(file: Path) -> Stamp:
     """Blocks."""
-    own = _state(file)
-    return Stamp((own, *map(_state, _data_files(file, own))), tuple(map(_state, settings_files(file))))
+    own, settings = _state(file), {each: _state(each) for each in settings_files(file)}
+    checkpoints = [path for each, state in settings.items() if state for path in _checkpoints(each, state)]
+    return Stamp((own, *map(_state, _data_files(file, own))), (*settings.values(), *map(_state, checkpoints)))
+
+
+@functools.lru_cache(maxsize=4096)
+def _checkpoints(settings_file: Path, state: _State) -> list[Path]:
+    return named_in(settings_file)
 
 
 @functools.lru_cache(maxsize=4096)

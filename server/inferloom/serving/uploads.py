@@ -3,9 +3,12 @@
 import asyncio
 import errno
 import shutil
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
+from typing import Any
+
+import tomli_w
 
 from inferloom.errors import Error, InvalidArgumentError, ResourceExhaustedError, UnavailableError
 from inferloom.serving.model import Model
@@ -36,6 +39,7 @@ class Uploads:
         external_files: Sequence[tuple[str, int]],
         chunks: AsyncIterator[bytes],
         progress: Progress,
+        settings: Mapping[str, Any] | None = None,
     ) -> Model:
         """`chunks` brings the ONNX file's `size` bytes, and then each external (location, size)."""
         files = [(PurePosixPath(MODEL_FILE), size), *_check_files(name, external_files)]
@@ -56,8 +60,10 @@ class Uploads:
             await _receive(name, files, staged, _Stream(name, chunks, total, progress))
             if self._retains:
                 with _storing(name, "the upload"):
+                    if settings:
+                        (staged / SETTINGS_FILE).write_text(tomli_w.dumps(settings), "utf-8")
                     await asyncio.to_thread(self._store.prepare, name, staged)
-            source = Source(name, version, staged / MODEL_FILE)
+            source = Source(name, version, staged / MODEL_FILE, settings={} if self._retains else settings or {})
             return await self._repository.load(source, progress, settle if self._retains else None)
         finally:
             await asyncio.shield(asyncio.to_thread(self._store.discard, name, staged))
