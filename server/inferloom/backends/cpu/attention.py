@@ -1,83 +1,108 @@
-"""The attention kernel. Scores exist only for one tile of queries and one block of keys at a time.
+"""The attention kernel. Scores exist only for a few queries and one block of keys at a time.
 
-for each block of one head's queries            tiles of queries are shared out between tasks
+for each block of one head's queries            bands of queries are shared out between tasks
     for each block of keys
         pack the keys, transposed, and the values
-        for each tile of queries
+        for each band of queries
             scores = queries . keys, scaled and masked
             weights = exp(scores - the row's largest score so far)
             sums = sums, rescaled if that grew, + weights . values
     the launch's term of sums / total weight, and the store
+
+The maxima and totals of a band's queries come from one reduction that transposes as it goes, and not from a slow one
+across the lanes for each query.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from inferloom.backends.cpu.abi import Generator, Kernel, Request
-from inferloom.backends.cpu.builder import F32, I64, Value, divide_up
+from inferloom.backends.cpu.builder import BYTE, F32, I64, Value, divide_up
 from inferloom.backends.cpu.elements import Place
-from inferloom.backends.cpu.functions import across, exp2_of_negative
-from inferloom.backends.cpu.tiles import ROWS, Operands, Tiles, row_tiles
+from inferloom.backends.cpu.functions import exp2_of_negative, stored_type, unpacked
+from inferloom.backends.cpu.target import Target
+from inferloom.backends.cpu.tiles import LINE_BYTES, WORD, Method, Operands, Tiles, row_tiles
 from inferloom.backends.lowering.binding import Address
 from inferloom.backends.lowering.launches import Attention, Launch
-from inferloom.backends.lowering.terms import FLOAT32, INDEX, load
+from inferloom.backends.lowering.terms import FLOAT32, INDEX, Load, load
 from inferloom.graph import sizes
 
-_QUERIES, _KEYS = 64 * ROWS, 256
+_QUERIES, _KEYS, _BAND = 384, 256, 16
+# A band's rows of scores lie this far apart, so that they do not meet in the same sets of the cache.
+_SCORE_STEP = _KEYS + 16
 # What a score costs beyond its two products, as multiply-adds.
 _SOFTMAX_WORK = 32
 
 
-def attention_kernel(launch: Launch, tiles: Tiles, table: Address) -> Kernel:
-    return _Attention(launch, tiles, table).write()
+def attention_kernel(launch: Launch, target: Target, table: Callable[[Tiles], Address]) -> Kernel:
+    return _Attention(launch, target, table).write()
 
 
 class _Attention(Generator):
-    def __init__(self, launch: Launch, tiles: Tiles, table: Address) -> None:
-        super().__init__(tiles.target)
+    def __init__(self, launch: Launch, target: Target, table: Callable[[Tiles], Address]) -> None:
+        super().__init__(target)
         assert isinstance(launch.core, Attention)
-        self._launch, self._core, self._tiles, self._table = launch, launch.core, tiles, table
+        self._launch, self._core, self._table = launch, launch.core, table
         shape: Any = launch.target.shape
         *self._batch, self._queries, self._channels = shape
-        self._query, self._lanes, self._vector = len(self._batch), tiles.lanes, F32.by(tiles.lanes)
-        self._depth = divide_up(launch.core.depth, self._lanes) * self._lanes
-        self._width = divide_up(self._channels, self._lanes) * self._lanes
-        self._keys = self.scratch(_KEYS * self._depth, FLOAT32)
-        self._values = self.scratch(_KEYS * self._width, FLOAT32)
-        self._scores = self.scratch(ROWS * _KEYS, FLOAT32)
-        self._sums = self.scratch(_QUERIES * self._width, FLOAT32)
-        self._largest, self._totals = self.scratch(_QUERIES, FLOAT32), self.scratch(_QUERIES, FLOAT32)
-        self._query_rows, self._score_rows = self.scratch(_QUERIES, INDEX), self.scratch(ROWS, INDEX)
+        self._tiles = Tiles(target, FLOAT32)
+        self._query, self._lanes, self._vector = len(self._batch), self._tiles.lanes, F32.by(self._tiles.lanes)
+        # Pairs of bfloat16 are moved and multiplied as words.
+        self._in_words = self._core.q.buffer.dtype != FLOAT32 and self._core.depth % 2 == 0
+        self._score_tiles = Tiles(target, WORD, Method.HALVES) if self._in_words else self._tiles
+        self._steps = self._core.depth // (1 + self._in_words)
+        self._depth, self._width = (
+            divide_up(each, self._lanes) * self._lanes for each in (self._steps, self._channels)
+        )
+        self._keys, self._values = (
+            self.scratch(_KEYS * self._depth, FLOAT32),
+            self.scratch(_KEYS * self._width, FLOAT32),
+        )
+        self._packed, self._sums = (self.scratch(_QUERIES * each, FLOAT32) for each in (self._depth, self._width))
+        self._scores, self._partial = (
+            self.scratch(_BAND * _SCORE_STEP, FLOAT32),
+            self.scratch(_BAND * self._lanes, FLOAT32),
+        )
+        self._largest, self._totals, self._bases, self._factors = (self.scratch(_QUERIES, FLOAT32) for _ in range(4))
+        self._query_rows, self._score_rows = self.scratch(_QUERIES, INDEX), self.scratch(_BAND, INDEX)
 
     def write(self) -> Kernel:
         code, core = self.code, self._core
-        for row in range(ROWS):
-            self._score_rows.at(row).store(self._scores.at(row * _KEYS, F32))
+        for row in code.range(0, _BAND):
+            self._score_rows.at(row).store(self._scores.at(row * _SCORE_STEP, F32))
+            self._partial.at(row * self._lanes, F32).store(code.value(0, self._vector))
         for request, low, high in self.spans(*self.share(self.units)):
             queries = request.size(self._queries)
-            for head, first, last in self.runs(low, high, divide_up(queries, ROWS)):
+            for head, first, last in self.runs(low, high, divide_up(queries, _BAND)):
                 place = Place(code, request, self._lanes).located(head, dict(enumerate(self._batch)))
-                stop = code.minimum(last * ROWS, queries)
-                for start in code.range(first * ROWS, stop, _QUERIES):
+                stop = code.minimum(last * _BAND, queries)
+                for start in code.range(first * _BAND, stop, _QUERIES):
                     self._attend(request, place, start, code.minimum(stop - start, _QUERIES))
         heads = sizes.product(self._batch)
-        work = heads * self._queries * (core.keys + 1) * (core.depth + self._channels + _SOFTMAX_WORK)
-        return self.finish(self._launch.name, heads * sizes.ceiling_divide(self._queries, ROWS), work)
+        work = (
+            heads * (self._queries + _BAND) * (core.keys + self._lanes) * (core.depth + self._channels + _SOFTMAX_WORK)
+        )
+        return self.finish(self._launch.name, heads * sizes.ceiling_divide(self._queries, _BAND), work)
 
     def _attend(self, request: Request, head: Place, start: Value, count: Value) -> None:
         code, core, keys = self.code, self._core, self.code.value(request.size(self._core.keys))
         for row in code.range(0, count):
-            self._query_rows.at(row).store(head.at({self._query: start + row}).address(core.q))
-            self._largest.at(row, F32).store(code.value(-math.inf, F32))
-            self._totals.at(row, F32).store(code.value(0, F32))
+            self._query_rows.at(row).store(packed := self._packed.at(row * self._depth, F32))
+            self._copy(head.at({self._query: start + row}), core.q, self._steps, self._in_words, packed)
+        for row in code.range(0, count, self._lanes):
+            self._largest.at(row, F32).store(code.value(-math.inf, self._vector))
+            self._totals.at(row, F32).store(code.value(0, self._vector))
         for first_key in code.range(0, keys, _KEYS):
             length = code.minimum(keys - first_key, _KEYS)
             self._pack_keys(head, first_key, length)
-            self._pack_values(head, first_key, length)
-            for row, height in row_tiles(code, count):
+            for key in code.range(0, length):
+                values = self._values.at(key * self._width, F32)
+                self._copy(head.at({core.key: first_key + key}), core.v, self._channels, False, values)
+            for row in code.range(0, count, _BAND):
+                height = code.minimum(count - row, _BAND)
                 self._score(request, row, height, length)
-                for each in code.range(0, height):
-                    self._weigh(head.at({self._query: start + row + each}), row + each, each, first_key, length)
+                self._weigh(head, start, row, height, first_key, length)
                 self._gather(request, row, height, length, first_key > 0)
 
         channel, destination = self._query + 1, load(self._launch.target)
@@ -87,83 +112,106 @@ class _Attention(Generator):
             inverse = 1.0 / total
             for piece in head.at({self._query: start + row}).vectors(channel, 0, self._channels, self._channels):
                 sums = self._sums.at(row * self._width + piece.position[channel], F32).load(self._vector)
-                piece.at({}, {core.result: code.select(is_zero, 0.0, sums * inverse)}).store(
-                    destination, self._launch.term
-                )
+                result = code.select(is_zero, 0.0, sums * inverse)
+                piece.at({}, {core.result: result}).store(destination, self._launch.term)
+
+    def _read(self, row: Value, access: Load, piece: Place, in_words: bool) -> Value:
+        """One vector of a row. The same part of the next head usually follows the row, and is sent for."""
+        dtype = FLOAT32 if in_words else access.buffer.dtype
+        stored = stored_type(dtype).by(self._lanes)
+        address = row.at(piece.position[-1], stored)
+        address.at(max(self._core.depth * access.buffer.dtype.itemsize, LINE_BYTES), BYTE).prefetch(2)
+        return unpacked(address.load(stored, piece.mask), dtype)
+
+    def _copy(self, place: Place, access: Load, count: int, in_words: bool, destination: Value) -> None:
+        row = place.address(access)
+        for piece in place.vectors(-1, 0, count, count):
+            destination.at(piece.position[-1], F32).store(self._read(row, access, piece, in_words))
 
     def _pack_keys(self, head: Place, first: Value, length: Value) -> None:
         """Into panels of [depth, widest]. Lanes past the last key repeat it."""
         code, core, lanes, widest = self.code, self._core, self._lanes, self._tiles.widest
         for key in code.range(0, length, lanes):
-            rows = [
-                head.at({core.key: first + code.minimum(key + lane, length - 1)}).address(core.k)
-                for lane in range(lanes)
-            ]
+            keys = (first + code.minimum(key + lane, length - 1) for lane in range(lanes))
+            rows = [head.at({core.key: each}).address(core.k) for each in keys]
             column = self._keys.at((key - key % widest) * self._depth + key % widest, F32)
-            for piece in head.vectors(-1, 0, core.depth, core.depth):
-                k = piece.position[-1]
-                square = [row.at(k, F32).load(self._vector, piece.mask) for row in rows]
+            for piece in head.vectors(-1, 0, self._steps, self._steps):
+                square = [self._read(row, core.k, piece, self._in_words) for row in rows]
                 for lane, line in enumerate(_transposed(square)):
-                    column.at((k + lane) * widest, F32).store(line)
-
-    def _pack_values(self, head: Place, first: Value, length: Value) -> None:
-        for key in self.code.range(0, length):
-            row = head.at({self._core.key: first + key}).address(self._core.v)
-            for piece in head.vectors(-1, 0, self._channels, self._channels):
-                channel = piece.position[-1]
-                self._values.at(key * self._width + channel, F32).store(
-                    row.at(channel, F32).load(self._vector, piece.mask)
-                )
+                    column.at((piece.position[-1] + lane) * widest, F32).store(line)
 
     def _score(self, request: Request, row: Value, height: Value, length: Value) -> None:
-        widest = self._tiles.widest
-        for key in self.code.range(0, length, widest):
-            panel, scores = self._keys.at(key * self._depth, F32), self._scores.at(key, F32)
-            operands = Operands(
-                self._query_rows.at(row), 1, 1, 0, self._core.depth, panel, widest, scores, _KEYS, 0, panel, 0
-            )
-            vectors = divide_up(self.code.minimum(length - key, widest), self._lanes)
-            self._tiles.call(request.pointer(self._table), height, vectors, operands)
+        tiles = self._score_tiles
+        for key in self.code.range(0, length, tiles.widest):
+            panel = self._keys.at(key * self._depth, F32)
+            vectors = divide_up(self.code.minimum(length - key, tiles.widest), self._lanes)
+            for first, rows in row_tiles(self.code, height):
+                a, scores = (
+                    (self._query_rows.at(row + first), 1, 1, 0, self._steps),
+                    self._scores.at(first * _SCORE_STEP + key, F32),
+                )
+                operands = Operands(*a, panel, tiles.widest, scores, _SCORE_STEP, 0, panel, 0)
+                tiles.call(request.pointer(self._table(tiles)), rows, vectors, operands)
 
-    def _weigh(self, query: Place, row: Value, row_of_tile: Value, first_key: Value, length: Value) -> None:
-        code, core, vector = self.code, self._core, self._vector
-        scores = self._scores.at(row_of_tile * _KEYS, F32)
-        before = self._largest.at(row, F32).load(F32)
-        top = code.variable(before.splat(self._lanes))
-        for piece in query.vectors(core.key, 0, length, core.keys):
-            key = piece.position[core.key]
-            score = scores.at(key, F32).load(vector) * core.scale
-            score = score + piece.at({core.key: first_key + key}).value(core.mask) if core.mask else score
-            score = score if piece.mask is None else code.select(piece.mask, score, -math.inf)
-            scores.at(key, F32).store(score)
-            top.value = code.maximum(top.value, score)
-        largest = across(top.value, code.maximum)
-        self._largest.at(row, F32).store(largest)
-        # While every key so far is masked, all the weights are 0.
-        base = code.select(largest.equals(-math.inf), 0.0, largest)
-        weights = code.variable(0, vector)
-        for key in code.range(0, length, self._lanes):
-            weight = exp2_of_negative((scores.at(key, F32).load(vector) - base) * math.log2(math.e))
-            scores.at(key, F32).store(weight)
-            weights.value += weight
-        total = self._totals.at(row, F32)
-        with code.when(first_key > 0):
-            factor = exp2_of_negative((before - base) * math.log2(math.e))
-            total.store(total.load(F32) * factor)
-            for channel in code.range(0, self._width, self._lanes):
-                sums = self._sums.at(row * self._width + channel, F32)
-                sums.store(sums.load(vector) * factor)
-        total.store(total.load(F32) + across(weights.value, Value.__add__))
+    def _weigh(self, head: Place, start: Value, row: Value, height: Value, first_key: Value, length: Value) -> None:
+        code, core, vector, lanes = self.code, self._core, self._vector, self._lanes
+        for each in code.range(0, height):
+            top = code.variable(-math.inf, vector)
+            for piece in head.at({self._query: start + row + each}).vectors(core.key, 0, length, core.keys):
+                key = piece.position[core.key]
+                score = (home := self._scores.at(each * _SCORE_STEP + key, F32)).load(vector) * core.scale
+                score = score + piece.at({core.key: first_key + key}).value(core.mask) if core.mask else score
+                score = score if piece.mask is None else code.select(piece.mask, score, -math.inf)
+                home.store(score)
+                top.value = code.maximum(top.value, score)
+            self._partial.at(each * lanes, F32).store(top.value)
+        for part in code.range(0, height, lanes):
+            before = self._largest.at(row + part, F32).load(vector)
+            largest = code.maximum(before, self._by_row(part, code.maximum))
+            self._largest.at(row + part, F32).store(largest)
+            # While every key so far is masked, all the weights are 0.
+            self._bases.at(part, F32).store(base := code.select(largest.equals(-math.inf), 0.0, largest))
+            self._factors.at(part, F32).store(_exp(before - base))
+
+        for each in code.range(0, height):
+            base, weights = self._bases.at(each, F32).load(F32), code.variable(0, vector)
+            for key in code.range(0, length, lanes):
+                home = self._scores.at(each * _SCORE_STEP + key, F32)
+                home.store(weight := _exp(home.load(vector) - base))
+                weights.value += weight
+            self._partial.at(each * lanes, F32).store(weights.value)
+            with code.when(first_key > 0):
+                for channel in code.range(0, self._width, lanes):
+                    sums = self._sums.at((row + each) * self._width + channel, F32)
+                    sums.store(sums.load(vector) * self._factors.at(each, F32).load(F32))
+        for part in code.range(0, height, lanes):
+            totals, factors = self._totals.at(row + part, F32), self._factors.at(part, F32).load(vector)
+            totals.store(code.multiply_add(totals.load(vector), factors, self._by_row(part, Value.__add__)))
+
+    def _by_row(self, first: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        """In each lane, all the lanes of one row's partial result combined. Every row's are combined in one order."""
+        lanes = self._lanes
+        rows = [self._partial.at((first + row) * lanes, F32).load(self._vector) for row in range(lanes)]
+        while len(rows) > 1:
+            pairs = zip(rows[::2], rows[1::2], strict=True)
+            rows = [
+                combine(a.shuffled(range(0, 2 * lanes, 2), b), a.shuffled(range(1, 2 * lanes, 2), b)) for a, b in pairs
+            ]
+        return rows[0]
 
     def _gather(self, request: Request, row: Value, height: Value, length: Value, resumes: Value) -> None:
-        width, step = self._width, self._tiles.panel_width(self._channels)
+        tiles, width, step = self._tiles, self._width, self._tiles.panel_width(self._channels)
         for channel in self.code.range(0, width, step):
-            values, sums = self._values.at(channel, F32), self._sums.at(row * width + channel, F32)
-            operands = Operands(
-                self._score_rows, 1, 1, 0, length, values, width, sums, width, resumes.to(I64), values, 0
-            )
-            vectors = self.code.minimum(width - channel, step) // self._lanes
-            self._tiles.call(request.pointer(self._table), height, vectors, operands)
+            values, vectors = self._values.at(channel, F32), self.code.minimum(width - channel, step) // self._lanes
+            for first, rows in row_tiles(self.code, height):
+                sums = self._sums.at((row + first) * width + channel, F32)
+                a = (self._score_rows.at(first), 1, 1, 0, length)
+                operands = Operands(*a, values, width, sums, width, resumes.to(I64), values, 0)
+                tiles.call(request.pointer(self._table(tiles)), rows, vectors, operands)
+
+
+def _exp(x: Value) -> Value:
+    return exp2_of_negative(x * math.log2(math.e))
 
 
 def _transposed(rows: list[Value]) -> list[Value]:

@@ -1,11 +1,10 @@
 """Chooses a kernel for each launch, packs its weights, and loads the code."""
 
-import functools
 import hashlib
+import logging
 import os
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -18,17 +17,18 @@ from inferloom.backends.cpu.attention import attention_kernel
 from inferloom.backends.cpu.compiler import Library, cached_object
 from inferloom.backends.cpu.loops import loop_kernel, sweep_kernel
 from inferloom.backends.cpu.memory import Memory, Weights
-from inferloom.backends.cpu.packing import pack_weights, packed_shape, packing_launch
+from inferloom.backends.cpu.methods import BFLOAT16, product_kernels
 from inferloom.backends.cpu.pool import the_pool
-from inferloom.backends.cpu.products import product_kernel
 from inferloom.backends.cpu.stage import CpuStage, Resources
 from inferloom.backends.cpu.target import Target, host, usable_cores
 from inferloom.backends.cpu.tiles import Tiles
 from inferloom.backends.lowering.binding import Address
 from inferloom.backends.lowering.launches import Attention, Launch, Product, Sweep
-from inferloom.backends.lowering.terms import FLOAT32
+from inferloom.backends.lowering.terms import FLOAT32, working_type
 from inferloom.backends.lowering.views import View
 from inferloom.graph.facts import fact
+
+_log = logging.getLogger(__name__)
 
 # Tiles serve every network, so they stay loaded: for each set, its code and the table of its functions.
 _loaded_tiles: dict[Tiles, tuple[Library, View]] = {}
@@ -43,6 +43,8 @@ class CpuBackend(Backend):
         chosen = target or host()
         assert chosen is not None
         self._target = chosen
+        self._is_reduced = settings.precision == "bf16" and chosen.multiplies_bfloat16
+        self._has_told = settings.precision == "fp32" or self._is_reduced
         self._cache, self._memory, self._weights = KernelCache(settings.cache_dir), memory or Memory(), Weights()
         # The kernels of this network's plans, by name.
         self._loaded: weakref.WeakValueDictionary[str, Library] = weakref.WeakValueDictionary()
@@ -61,7 +63,12 @@ class CpuBackend(Backend):
         return lowering.refusal(node)
 
     def compile(self, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], progress: Progress) -> Stage:
-        program = lowering.lower(nodes, outputs)
+        if not self._has_told:
+            self._has_told = True
+            _log.warning(
+                "This processor has no fast %s products, so layers on it stay in fp32", self.settings.precision
+            )
+        program = lowering.lower(nodes, outputs, self._operand_type)
         steps, kernels, names, objects = [], [], [], {}
         loaded = dict(self._loaded)
         for done, launch in enumerate(program.launches):
@@ -97,27 +104,14 @@ class CpuBackend(Backend):
         if isinstance(launch, Sweep):
             yield sweep_kernel(launch, self._target)
         elif isinstance(launch.core, Product):
-            yield from self._product_kernels(launch, launch.core)
+            yield from product_kernels(launch, self._target, self._weights, self._tile_table)
         elif isinstance(launch.core, Attention):
-            tiles = Tiles(self._target, FLOAT32)
-            yield attention_kernel(launch, tiles, self._tile_table(tiles))
+            yield attention_kernel(launch, self._target, self._tile_table)
         else:
             yield loop_kernel(launch, self._target)
 
-    def _product_kernels(self, launch: Launch, product: Product) -> Iterator[Kernel]:
-        b, tiles = product.b, Tiles(self._target, product.b.dtype)
-        width = tiles.panel_width(b.shape[-1]) if isinstance(b.shape[-1], int) else tiles.widest
-        if b.buffer.constant is not None and b.is_static:
-            key, shape = (b.buffer.key, b.shape, b.strides, b.offset, width), packed_shape(product, width)
-            panels = View.of(self._weights.get(key, shape, b.dtype, functools.partial(pack_weights, product)), key)  # type: ignore[arg-type]
-        else:
-            packing = packing_launch(launch, product, width)
-            panels = packing.target
-            if 0 not in panels.shape:
-                yield loop_kernel(packing, self._target)
-        channels: Any = b.shape[product.batch_rank] * product.depth if product.a.guard else 0
-        zeros = View.of(np.zeros(channels, tiles.dtype), None)
-        yield product_kernel(launch, panels, tiles, self._tile_table(tiles), Address(zeros.buffer))
+    def _operand_type(self, dtype: np.dtype) -> np.dtype:
+        return BFLOAT16 if self._is_reduced and dtype == FLOAT32 else working_type(dtype)
 
     def _tile_table(self, tiles: Tiles) -> Address:
         if tiles not in _loaded_tiles:

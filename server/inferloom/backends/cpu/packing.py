@@ -4,34 +4,56 @@ The columns of a group are cut into panels, the last one filled with zeros, so t
 memory. Weights are packed once. Anything else is packed by a launch of its own on every run.
 """
 
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 
+from inferloom.backends.cpu.memory import Weights
+from inferloom.backends.cpu.tiles import Tiles
 from inferloom.backends.lowering.launches import Launch, Product
 from inferloom.backends.lowering.terms import Load, Position, SizeOf
 from inferloom.backends.lowering.views import View
 from inferloom.graph import sizes
-from inferloom.graph.sizes import Shape
 
 
-def packed_shape(product: Product, width: int) -> Shape:
-    shape, lead = product.b.shape, product.batch_rank + 1
-    return (*shape[:lead], sizes.ceiling_divide(shape[-1], width), *shape[lead:-1], width)
+def is_weights(view: View) -> bool:
+    return view.buffer.constant is not None and view.is_static
 
 
-def pack_weights(product: Product, panels: np.ndarray) -> None:
-    """Fill `panels`, which start as zeros."""
-    weights, width = product.b.array(), panels.shape[-1]
-    by_panel = np.moveaxis(panels, product.batch_rank + 1, 0)
-    for number, panel in enumerate(by_panel):
-        part = weights[..., number * width : (number + 1) * width]
-        panel[..., : part.shape[-1]] = part
+def key_of(view: View) -> Hashable:
+    return view.buffer.key or view.buffer, view.shape, view.strides, view.offset
 
 
-def packing_launch(launch: Launch, product: Product, width: int) -> Launch:
+def packed_weights(
+    weights: Weights,
+    product: Product,
+    tiles: Tiles,
+    depth: int,
+    matrices: Callable[[], np.ndarray],
+    recipe: Hashable = None,
+) -> View:
+    """`matrices` gives B as the tiles want it, [*batch, group, *summed, columns], with `depth` summed elements in all.
+
+    It is called only if no plan has these weights packed by this `recipe` for these tiles.
+    """
+    shape: Any = product.b.shape
+    lead, width = product.batch_rank + 1, tiles.panel_width(shape[-1])
+
+    def fill(panels: np.ndarray) -> None:
+        b, whole = matrices(), shape[-1] // width
+        by_panel = np.moveaxis(panels.reshape(*panels.shape[: lead + 1], *b.shape[lead:-1], width), lead, -2)
+        by_panel[..., :whole, :] = b[..., : whole * width].reshape(*b.shape[:-1], whole, width)
+        by_panel[..., whole:, : shape[-1] % width] = b[..., None, whole * width :]
+
+    key = (key_of(product.b), tiles, recipe)
+    return View.of(weights.get(key, (*shape[:lead], -(-shape[-1] // width), depth, width), tiles.storage, fill), key)
+
+
+def packing_launch(launch: Launch, product: Product, tiles: Tiles) -> Launch:
     b, lead = product.b, product.batch_rank + 1
-    target = View.dense(b.dtype, packed_shape(product, width))
+    width = tiles.panel_width(b.shape[-1]) if isinstance(b.shape[-1], int) else tiles.widest
+    target = View.dense(b.dtype, (*b.shape[:lead], sizes.ceiling_divide(b.shape[-1], width), *b.shape[lead:-1], width))
     strides: Any = (*b.strides[:lead], b.strides[-1] * width, *b.strides[lead:])
     exists = None
     if sizes.exact_quotient(b.shape[-1], width) is None:

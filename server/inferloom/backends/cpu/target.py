@@ -22,9 +22,22 @@ class Target:
     has_half: bool = True
     cpu: str = "generic"
     features: str = ""
+    # Whether its vector adders work at full speed beside its multipliers.
+    pairs: bool = False
 
     def lanes(self, bits: int = 32) -> int:
         return self.vector_bits // bits
+
+    @property
+    def multiplies_bytes(self) -> bool:
+        return ("avx512vnni" if self.vector_bits == 512 else "avxvnni") in self.needs
+
+    @property
+    def multiplies_bfloat16(self) -> bool:
+        return "avx512bf16" in self.needs
+
+    def extended(self, *features: str) -> "Target":
+        return replace(self, needs=(*self.needs, *features))
 
     @property
     def triple(self) -> str:
@@ -37,6 +50,7 @@ class Target:
 
 
 _AVX2 = ("avx2", "fma", "f16c")
+_EXTENSIONS = {"AVX-512": ("avx512vnni", "avx512bf16"), "AVX2": ("avxvnni",)}
 # Widest first.
 TARGETS = (
     Target("AVX-512", "x86_64", (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq"), 512, 4),
@@ -50,7 +64,11 @@ TARGETS = (
 def host() -> Target | None:
     """The widest target that this machine runs, tuned for its processor."""
     target = next((each for each in TARGETS if each.runs_here), None)
-    return target and replace(target, cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten())
+    if target is None:
+        return None
+    cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
+    target = target.extended(*(name for name in _EXTENSIONS.get(target.name, ()) if features.get(name)))
+    return replace(target, cpu=cpu, features=features.flatten(), pairs=cpu == "znver5" and target.vector_bits == 512)
 
 
 def usable_cores(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:

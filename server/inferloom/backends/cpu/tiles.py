@@ -10,22 +10,34 @@
     row 5 ------->  +---------------+
 
 A is read where it lies, through one pointer per row and tap, so rows may come from any request and a convolution needs
-no unfolded copy. Each result is one chain of multiply-adds in the order of the depth, whatever the tile's size.
+no unfolded copy. Each result is one chain of operations in the order of the depth, whatever the tile's size.
 """
 
+import enum
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from inferloom.backends.cpu.builder import BYTE, I64, POINTER, Function, Integer, Module, Value, divide_up
+from inferloom.backends.cpu.builder import BYTE, I32, I64, POINTER, Function, Integer, Module, Type, Value, divide_up
 from inferloom.backends.cpu.functions import stored_type, type_of, unpacked
 from inferloom.backends.cpu.target import Target
-from inferloom.backends.lowering.terms import working_type
+from inferloom.backends.lowering.terms import FLOAT32, INT32, working_type
 
 ROWS = 6
 LINE_BYTES = 64
-_UNROLLED = 4
+WORD = np.dtype(np.uint32)
+_MULTIPLY_SHORTS = {512: "avx512.pmaddw.d.512", 256: "avx2.pmadd.wd", 128: "sse2.pmadd.wd"}
+
+
+class Method(enum.Enum):
+    PLAIN = enum.auto()
+    # Three steps of the depth for two multiplications; see pairing.py.
+    PAIRED = enum.auto()
+    # A step is a 32-bit word of A by a word of B, which hold four bytes, two 16-bit integers or two bfloat16.
+    BYTES = enum.auto()
+    SHORTS = enum.auto()
+    HALVES = enum.auto()
 
 
 class Operands(NamedTuple):
@@ -49,14 +61,18 @@ class Operands(NamedTuple):
 
 
 class Tiles(NamedTuple):
-    """The tiles of every size for weights stored in one type. A and the results have its working type."""
+    """The tiles of every size for one method and one type of B. A has the type of the sums, or is words like B."""
 
     target: Target
     storage: np.dtype
+    method: Method = Method.PLAIN
 
     @property
     def dtype(self) -> np.dtype:
-        return working_type(self.storage)
+        """The type of the sums."""
+        if self.method is Method.HALVES:
+            return FLOAT32
+        return INT32 if self.storage.kind in "iu" else working_type(self.storage)
 
     @property
     def lanes(self) -> int:
@@ -64,7 +80,13 @@ class Tiles(NamedTuple):
 
     @property
     def widest(self) -> int:
-        return self.lanes * self.target.tile_vectors
+        # Pairing holds two rows of B at once.
+        return self.lanes * (self.target.tile_vectors - (self.method is Method.PAIRED))
+
+    @property
+    def stretch(self) -> int:
+        """The steps in one turn of the loop. With pairing, every depth must be a multiple of it."""
+        return 6 if self.method is Method.PAIRED else 4
 
     def panel_width(self, columns: int) -> int:
         """The narrowest whole number of vectors that covers `columns` with the fewest panels."""
@@ -72,9 +94,8 @@ class Tiles(NamedTuple):
 
     def prefetches(self, vectors: Integer, depth: Integer) -> Integer:
         """How many a tile issues: enough for two tiles to fetch as much of B as one of them reads."""
-        return (
-            depth // _UNROLLED * divide_up(vectors * (self.lanes * self.storage.itemsize * _UNROLLED), 2 * LINE_BYTES)
-        )
+        turn_bytes = vectors * (self.lanes * self.storage.itemsize * self.stretch)
+        return depth // self.stretch * divide_up(turn_bytes, 2 * LINE_BYTES)
 
     def names(self) -> list[str]:
         return [f"tile_{rows}_{vectors}" for rows, vectors in self._sizes()]
@@ -83,7 +104,7 @@ class Tiles(NamedTuple):
         module = Module()
         types = [POINTER if name in ("rows", "b", "c", "ahead") else I64 for name in Operands._fields]
         for name, (rows, vectors) in zip(self.names(), self._sizes(), strict=True):
-            self._write(module.function(name, *types), rows, vectors)
+            _Tile(self, module.function(name, *types), rows, vectors).write()
         return str(module)
 
     def call(self, table: Value, rows: Integer, vectors: Integer, operands: Operands) -> None:
@@ -91,43 +112,84 @@ class Tiles(NamedTuple):
         table.function.call(table.at((vectors - 1) * ROWS + (rows - 1)).load(POINTER), None, *operands)
 
     def _sizes(self) -> list[tuple[int, int]]:
-        return [(rows + 1, vectors + 1) for vectors in range(self.target.tile_vectors) for rows in range(ROWS)]
+        return [(rows + 1, vectors + 1) for vectors in range(self.widest // self.lanes) for rows in range(ROWS)]
 
-    def _write(self, code: Function, rows: int, vectors: int) -> None:
-        given = Operands(*code.parameters)
-        scalar, stored, lanes = type_of(self.dtype), stored_type(self.storage), self.lanes
-        homes = {(r, v): given.c.at(given.c_step * r + v * lanes, scalar) for r in range(rows) for v in range(vectors)}
-        totals = {cell: code.variable(0, scalar.by(lanes)) for cell in homes}
+
+class _Tile:
+    def __init__(self, tiles: Tiles, code: Function, rows: int, vectors: int) -> None:
+        self._tiles, self._code, self._rows, self._vectors = tiles, code, rows, vectors
+        self._given = Operands(*code.parameters)
+        self._sum = type_of(tiles.dtype).by(tiles.lanes)
+        self._factor = I32 if tiles.storage == WORD else type_of(tiles.dtype)
+        self._totals = {(r, v): code.variable(0, self._sum) for r in range(rows) for v in range(vectors)}
+        self._b, self._ahead = code.variable(self._given.b), code.variable(self._given.ahead)
+
+    def write(self) -> None:
+        code, given, tiles = self._code, self._given, self._tiles
         with code.when(code.value(given.resumes) > 0):
-            for cell, home in homes.items():
-                totals[cell].value = home.load(scalar.by(lanes))
-        b, ahead = code.variable(given.b), code.variable(given.ahead)
-
-        def step(a: list[Value], k: Value) -> None:
-            row = b.value
-            weights = [unpacked(row.at(v * lanes, stored).load(stored.by(lanes)), self.storage) for v in range(vectors)]
-            b.value = row.at(given.b_step, stored)
-            for r in range(rows):
-                factor = a[r].at(k, scalar).load(scalar).splat(lanes)
-                for v in range(vectors):
-                    totals[r, v].value = code.multiply_add(factor, weights[v], totals[r, v].value)
-
-        prefetches = int(self.prefetches(vectors, _UNROLLED))  # type: ignore[arg-type]
+            for cell, total in self._totals.items():
+                total.value = self._home(*cell).load(self._sum)
+        is_paired = tiles.method is Method.PAIRED
+        pieces = 2 if is_paired else tiles.stretch
         for tap in code.range(0, given.taps):
-            a = [given.rows.at(given.row_step * r + tap).load(POINTER).at(given.skip, scalar) for r in range(rows)]
-            whole = given.depth - given.depth % _UNROLLED
-            for k in code.range(0, whole, _UNROLLED):
-                for unrolled in range(_UNROLLED):
-                    for _ in range(unrolled, prefetches, _UNROLLED):
-                        ahead.value.prefetch(2)
-                        ahead.value = ahead.value.at(given.ahead_step, BYTE)
-                    step(a, k + unrolled)
-            for k in code.range(whole, given.depth):
-                step(a, k)
-        # Worked out again, the addresses do not occupy registers during the loop.
-        for r in range(rows):
-            for v in range(vectors):
-                given.c.at(given.c_step * r + v * lanes, scalar).store(totals[r, v].value)
+            rows = (given.rows.at(given.row_step * r + tap).load(POINTER) for r in range(self._rows))
+            a = [row.at(given.skip, self._factor) for row in rows]
+            whole = given.depth if is_paired else given.depth - given.depth % tiles.stretch
+            for k in code.range(0, whole, tiles.stretch):
+                for piece in range(pieces):
+                    for _ in range(piece, tiles.prefetches(self._vectors, tiles.stretch), pieces):  # type: ignore[arg-type]
+                        self._ahead.value.prefetch(2)
+                        self._ahead.value = self._ahead.value.at(given.ahead_step, BYTE)
+                    if is_paired:
+                        self._pair(a, k + 3 * piece)
+                    self._step(a, k + (3 * piece + 2 if is_paired else piece))
+            for k in () if is_paired else code.range(whole, given.depth):
+                self._step(a, k)
+        for cell, total in self._totals.items():
+            self._home(*cell).store(total.value)
+
+    def _home(self, row: int, vector: int) -> Value:
+        return self._given.c.at(self._given.c_step * row + vector * self._tiles.lanes, self._sum)
+
+    def _next_row(self) -> list[Value]:
+        storage, row = self._tiles.storage, self._b.value
+        stored = stored_type(storage).by(self._tiles.lanes)
+        self._b.value = row.at(self._given.b_step, stored)
+        loaded = (row.at(v * stored.lanes, stored).load(stored) for v in range(self._vectors))
+        return [unpacked(bits, storage).to(self._factor) for bits in loaded]
+
+    def _element(self, row: Value, k: Value) -> Value:
+        return row.at(k, self._factor).load(self._factor).splat(self._tiles.lanes)
+
+    def _step(self, a: list[Value], k: Value) -> None:
+        weights = self._next_row()
+        for r, row in enumerate(a):
+            factor = self._element(row, k)
+            for v, weight in enumerate(weights):
+                self._totals[r, v].value = self._accumulate(self._totals[r, v].value, factor, weight)
+
+    def _pair(self, a: list[Value], k: Value) -> None:
+        first, second = self._next_row(), self._next_row()
+        for r, row in enumerate(a):
+            x, y = self._element(row, k), self._element(row, k + 1)
+            for v in range(self._vectors):
+                self._totals[r, v].value = self._code.multiply_add(
+                    x + second[v], y + first[v], self._totals[r, v].value
+                )
+
+    def _accumulate(self, total: Value, a: Value, b: Value) -> Value:
+        code, method, bits = self._code, self._tiles.method, self._tiles.target.vector_bits
+        result: Value
+        if method is Method.BYTES:
+            result = code.call(f"llvm.x86.avx512.vpdpbusd.{bits}", total.type, total, a.viewed(BYTE), b.viewed(BYTE))
+        elif method is Method.HALVES:
+            result = code.call(f"llvm.x86.avx512bf16.dpbf16ps.{bits}", total.type, total, a, b)
+        elif method is Method.SHORTS:
+            shorts = (each.viewed(Type("i", 16)) for each in (a, b))
+            result = total + code.call(f"llvm.x86.{_MULTIPLY_SHORTS[bits]}", total.type, *shorts)
+        else:
+            result = code.multiply_add(a, b, total) if total.type.kind == "f" else total + a * b
+        return result
 
 
 def row_tiles(code: Function, count: Value) -> Iterator[tuple[Value, Value]]:
@@ -136,3 +198,17 @@ def row_tiles(code: Function, count: Value) -> Iterator[tuple[Value, Value]]:
     low, taller = count // tiles, count % tiles
     for tile in code.range(0, tiles):
         yield tile * low + code.minimum(tile, taller), low + (tile < taller).to(I64)
+
+
+def prefetching_tiles(
+    tiles: Tiles, count: Value, vectors: Integer, taps: Integer, depth: Integer, slab: Value, width: int
+) -> Iterator[tuple[Value, Value, Value, Value]]:
+    """`row_tiles`, each with its `ahead` and `ahead_step`, so that between them they fetch what follows `slab`."""
+    code = count.function
+    slab_bytes = taps * depth * (width * tiles.storage.itemsize)
+    prefetches = taps * tiles.prefetches(vectors, depth)
+    pace = code.minimum(divide_up(slab_bytes, prefetches * divide_up(count, ROWS) + 1), LINE_BYTES)
+    ahead = code.variable(slab.at(slab_bytes, BYTE))
+    for row, height in row_tiles(code, count):
+        yield row, height, ahead.value, pace
+        ahead.value = ahead.value.at(pace * prefetches, BYTE)

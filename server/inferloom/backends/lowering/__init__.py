@@ -2,6 +2,7 @@
 
 from inferloom.backends.lowering import (
     contractions,
+    integer_products,
     movement,
     normalisation,
     pointwise,
@@ -18,6 +19,7 @@ from inferloom.backends.lowering.program import Program, lower, refusal
 __all__ = [
     "Program",
     "contractions",
+    "integer_products",
     "lower",
     "movement",
     "normalisation",

@@ -1,12 +1,14 @@
 """What a back end is asked to render. A launch stores one term at every position of its target."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from inferloom.backends.lowering.terms import Given, Load, Term, walk
 from inferloom.backends.lowering.views import Buffer, View
 from inferloom.graph import sizes
 from inferloom.graph.sizes import Size
+from inferloom.ops.windows import Slide
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,10 @@ class Product:
     # How many of the first axes of `b` are batch axes. They broadcast to the first axes of the target.
     batch_rank: int
     column: int
+    # For 8-bit integers: what to take from every element of `a`, and from each of `b`, before they are multiplied.
+    zero_points: tuple[Term, View] | None = None
+    # For a convolution: the image that `a` reads, and the window. `a` and `taps` say the same in general terms.
+    image: tuple[View, Sequence[Slide]] | None = None
 
 
 @dataclass(frozen=True)

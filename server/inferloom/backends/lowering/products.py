@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from inferloom.backends.lowering.base import Formula, Kind, Site, floats_only, lowers
 from inferloom.backends.lowering.launches import Attention, Product
 from inferloom.backends.lowering.terms import FLOAT32, Given, Term, load, working_type
@@ -17,7 +19,10 @@ def _inserted(view: View, axis: int) -> View:
 
 
 def _product(site: Site, a: View, b: View) -> Product:
-    result = Given(working_type(site.dtype), axes=range(len(site.shape)))
+    return matrix_product(site, a, b, site.operand_type, Given(working_type(site.dtype), axes=range(len(site.shape))))
+
+
+def matrix_product(site: Site, a: View, b: View, operand_type: np.dtype, result: Given) -> Product:
     # A vector on the right leaves the result with no axis for its one column.
     column = len(site.shape) - (len(b.shape) > 1)
     b = b if len(b.shape) > 1 else _inserted(b, 1)
@@ -27,7 +32,7 @@ def _product(site: Site, a: View, b: View) -> Product:
     matrices = View(
         b.buffer, (*batch, depth, b.shape[-1]), ((0,) * batch_rank + b.strides)[-batch_rank - 2 :], b.offset
     )
-    rows = site.adjacent(a, -1, site.operand_type).broadcast((*site.shape[:column], a.shape[-1]))
+    rows = site.adjacent(a, -1, operand_type).broadcast((*site.shape[:column], a.shape[-1]))
     return Product(
         result, load(rows, [*range(column), None]), {}, depth, _inserted(matrices, batch_rank), batch_rank, column
     )

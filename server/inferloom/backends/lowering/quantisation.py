@@ -27,7 +27,7 @@ def _parameter(site: Site, slot: int) -> Term:
     return load(view, axes, Position(axis) / block * SizeOf(view.strides[axis]))
 
 
-def _saturated(x: Term, dtype: np.dtype) -> Term:
+def saturated(x: Term, dtype: np.dtype) -> Term:
     """Still as a real number. NaN gives the lowest value."""
     limits = np.iinfo(dtype)
     x = where(x > limits.min, x, limits.min)
@@ -43,7 +43,7 @@ def _quantise(site: Site) -> Formula:
     x, precision = site.view(0), named_type(site.call, "precision", site.inputs[1].dtype)
     y = apply("round", (load(x).to(precision) / _parameter(site, 1).to(precision)).to(precision))
     y = y + _parameter(site, 2).to(y.dtype) if site.has(2) else y
-    return Formula(_saturated(y, site.dtype).to(site.dtype), x.order)
+    return Formula(saturated(y, site.dtype).to(site.dtype), x.order)
 
 
 @lowers(Kind.LIGHT, "DequantizeLinear")
@@ -63,7 +63,7 @@ def _quantise_dynamically(site: Site) -> list[View]:
     step = where(low.equals(high), 1, (high - low) / 255)
     scale = site.store(View.dense(FLOAT32, ()), step, "scale")
     zero = site.store(
-        View.dense(_BYTE, ()), apply("round", _saturated(-low / load(scale), _BYTE)).to(_BYTE), "zero point"
+        View.dense(_BYTE, ()), apply("round", saturated(-low / load(scale), _BYTE)).to(_BYTE), "zero point"
     )
-    y = _saturated(apply("round", load(x) / load(scale)) + load(zero).to(FLOAT32), _BYTE).to(_BYTE)
+    y = saturated(apply("round", load(x) / load(scale)) + load(zero).to(FLOAT32), _BYTE).to(_BYTE)
     return [site.store(View.dense(_BYTE, x.shape, x.order), y, "DynamicQuantizeLinear"), scale, zero]

@@ -17,7 +17,7 @@ import numpy as np
 from inferloom.backends.lowering.views import Buffer, View
 from inferloom.graph.sizes import Size
 
-BOOL, INDEX, FLOAT32, FLOAT64 = (np.dtype(name) for name in ("bool", "int64", "float32", "float64"))
+BOOL, INT32, INDEX, FLOAT32, FLOAT64 = (np.dtype(name) for name in ("bool", "int32", "int64", "float32", "float64"))
 
 
 def working_type(dtype: np.dtype) -> np.dtype:

@@ -7,12 +7,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from inferloom.backends.lowering.base import Formula, Kind, Site, floats_only, lowers
 from inferloom.backends.lowering.contractions import multiplied
 from inferloom.backends.lowering.launches import Product
 from inferloom.backends.lowering.movement import padded
 from inferloom.backends.lowering.reductions import lp_norm
 from inferloom.backends.lowering.terms import (
+    INT32,
     Given,
     Load,
     Position,
@@ -57,43 +60,62 @@ def _channels_last(rank: int) -> list[int]:
     return [0, *range(2, rank), 1]
 
 
-def _convolution_refusal(call: Call, x: Any, weights: Any, bias: Any = None) -> str | None:
+def convolution_refusal(weights: Any) -> str | None:
     if not all(isinstance(size, int) and size > 0 for size in weights.shape):
         return "its weights are empty, or their shape depends on the request"
-    if math.prod(weights.shape[2:]) > MOST_TAPS:
-        return f"its window has more than {MOST_TAPS} taps"
-    return floats_only(call, x)
+    return f"its window has more than {MOST_TAPS} taps" if math.prod(weights.shape[2:]) > MOST_TAPS else None
+
+
+def _convolution_refusal(call: Call, x: Any, weights: Any, bias: Any = None) -> str | None:
+    return convolution_refusal(weights) or floats_only(call, x)
 
 
 @lowers(Kind.HEAVY, "Conv", refusal=_convolution_refusal)
 def _convolution(site: Site) -> Formula:
-    x, weights, groups = site.view(0), site.view(1), site.call["group"]
-    filters, depth, *kernel = site.inputs[1].shape
-    window, rank, dtype = slides(site.call, x, kernel), len(x.shape), site.operand_type
-    product = None
+    formula = convolved(site, site.view(0), site.view(1), site.operand_type)
+    return formula._replace(term=formula.term + load(site.view(2), [1])) if site.has(2) else formula
+
+
+def convolved(
+    site: Site, x: View, weights: View, dtype: np.dtype, zero_points: tuple[Term, View] | None = None
+) -> Formula:
+    """`dtype` is the type in which `x` is multiplied. Integers come with the zero points of `x` and of each weight."""
+    shape: Any = weights.shape
+    (filters, depth, *kernel), groups, rank = shape, site.call["group"], len(x.shape)
+    window = slides(site.call, x, kernel)
     if depth == 1 and filters == groups > 1:
-        y = _depthwise(site, site.adjacent(x, 1, x.dtype), weights, window)
+        return Formula(
+            _depthwise(site, site.adjacent(x, 1, x.dtype), weights, window, zero_points), _channels_last(rank)
+        )
+    if groups == 1 and depth < _FEW_CHANNELS and window[-1].dilation == 1 and window[-1].taps > 1:
+        # In a padded copy, the taps of the last axis and their channels make one run.
+        copy = View.dense(dtype, (x.shape[0], depth, *(slide.reach for slide in window)), _channels_last(rank))
+        margins = {axis: slide.before for axis, slide in enumerate(window, 2) if not slide.is_inside}
+        x = site.store(copy, padded(x, margins, zero_points[0].to(dtype) if zero_points else 0), "pad")
+        window = [slide._replace(before=0, after=0) for slide in window]
+        depth *= window[-1].taps
+        window[-1] = window[-1]._replace(taps=1)
     else:
-        if groups == 1 and depth < _FEW_CHANNELS and window[-1].dilation == 1 and window[-1].taps > 1:
-            # In a padded copy, the taps of the last axis and their channels make one run.
-            shape = (x.shape[0], depth, *(slide.reach for slide in window))
-            margins = {axis: slide.before for axis, slide in enumerate(window, 2) if not slide.is_inside}
-            x = site.store(View.dense(dtype, shape, _channels_last(rank)), padded(x, margins, 0), "pad")
-            window = [slide._replace(before=0, after=0) for slide in window]
-            depth *= window[-1].taps
-            window[-1] = window[-1]._replace(taps=1)
-        else:
-            x = site.adjacent(x, 1, dtype)
-        matrices = weights.split(0, groups, filters // groups).transposed([0, *range(3, rank + 1), 2, 1])
-        y = Given(working_type(site.dtype), axes=range(rank))
-        product = Product(y, _tap(x, window, follows_channel=False), _taps(x, window), depth, matrices, 0, 1)
-    return Formula(y + load(site.view(2), [1]) if site.has(2) else y, _channels_last(rank), product)
+        x = site.adjacent(x, 1, dtype)
+
+    def matrices(view: View) -> View:
+        return view.split(0, groups, filters // groups).transposed([0, *range(3, rank + 1), 2, 1])
+
+    y = Given(INT32 if zero_points else working_type(site.dtype), axes=range(rank))
+    a, zeros = _tap(x, window, follows_channel=False), zero_points and (zero_points[0], matrices(zero_points[1]))
+    product = Product(y, a, _taps(x, window), depth, matrices(weights), 0, 1, zeros, (x, window))
+    return Formula(y, _channels_last(rank), product)
 
 
-def _depthwise(site: Site, x: View, weights: View, window: Sequence[Slide]) -> Term:
-    weights = site.arranged(weights, [*range(1, len(weights.shape)), 0])
-    taps = _taps(x, window)
-    return Reduce("add", 0, taps, _tap(x, window) * load(weights, [1, None, *taps]))
+def _depthwise(
+    site: Site, x: View, weights: View, window: Sequence[Slide], zero_points: tuple[Term, View] | None
+) -> Term:
+    taps, element = _taps(x, window), _tap(x, window)
+    weight = load(site.arranged(weights, [*range(1, len(weights.shape)), 0]), [1, None, *taps])
+    if zero_points is None:
+        return Reduce("add", 0, taps, element * weight)
+    centred = where(element.guard, element.to(INT32) - zero_points[0], 0)
+    return Reduce("add", 0, taps, centred * (weight.to(INT32) - load(zero_points[1], [1, None, *taps]).to(INT32)))
 
 
 @lowers(Kind.HEAVY, "ConvTranspose", refusal=_convolution_refusal)

@@ -1,0 +1,90 @@
+"""What the kernels for matrix products and for Winograd's convolution share: blocks of rows by panels of columns."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple, cast
+
+from inferloom.backends.cpu.abi import Generator, Request
+from inferloom.backends.cpu.builder import POINTER, Integer, Value, divide_up
+from inferloom.backends.cpu.elements import Place
+from inferloom.backends.cpu.functions import stored_type, type_of
+from inferloom.backends.cpu.tiles import ROWS, Tiles
+from inferloom.backends.lowering.binding import Address
+from inferloom.backends.lowering.launches import Launch, Product
+from inferloom.backends.lowering.terms import INDEX, Load, load, walk
+from inferloom.backends.lowering.views import View
+from inferloom.graph.sizes import Size
+
+
+class Multiplication(NamedTuple):
+    """A launch round a product, made ready for one kind of tile."""
+
+    launch: Launch
+    tiles: Tiles
+    # B as [*batch, group, panel, *summed, width], and the depth of one tap, both in the tile's elements.
+    panels: View
+    depth: Size
+    # What a tap reads where the guard of A is false: as many elements as A has channels.
+    padding: Address
+
+
+class Blocked(Generator):
+    """A kernel that works on up to `block` rows at a time, and remembers for each its request and its position."""
+
+    def __init__(self, given: Multiplication, table: Address, rows: Mapping[int, Size], block: int) -> None:
+        super().__init__(given.tiles.target)
+        assert isinstance(given.launch.core, Product)
+        self._given, self._launch, self._product, self._tiles = given, given.launch, given.launch.core, given.tiles
+        self._table, self._rows, self._block = table, rows, block
+        self._width, self._columns = cast(int, given.panels.shape[-1]), self._product.b.shape[-1]
+        self._destination = load(self._launch.target)
+        self._records = self.scratch(block * (1 + len(rows)), INDEX)
+
+    def _begin_row(self, place: Place, slot: Value) -> None:
+        """Get ready the row of A at `place`, as the block's row number `slot`."""
+        raise NotImplementedError
+
+    def _batch_blocks(self, panels: Integer) -> Iterator[tuple[Value, Value, Value]]:
+        """This task's share of the rows of the whole batch, a unit each, as (row count, first panel, last panel)."""
+        code, total = self.code, self.units
+        enough = code.minimum(divide_up(self.tasks, panels), divide_up(total, ROWS))
+        height = divide_up(divide_up(total, code.maximum(divide_up(total, self._block), enough)), ROWS) * ROWS
+        for block, first, last in self.runs(*self.share(divide_up(total, height) * panels), panels):
+            count = code.variable(0)
+            for request, low, high in self.spans(block * height, (block + 1) * height):
+                for row in code.range(low, high):
+                    self._find(request, row, count.value)
+                    count.value += 1
+            yield count.value, first, last
+
+    def _find(self, request: Request, row: Value, slot: Value) -> None:
+        place = Place(self.code, request, self._tiles.lanes).located(row, self._rows)
+        record = self._records.at(slot * (1 + len(self._rows)))
+        for number, word in enumerate([request.table, *(place.position[axis] for axis in self._rows)]):
+            record.at(number).store(word)
+        self._begin_row(place, slot)
+
+    def _recall(self, slot: Value) -> Place:
+        record = self._records.at(slot * (1 + len(self._rows)))
+        position = {axis: record.at(1 + number).load() for number, axis in enumerate(self._rows)}
+        return Place(self.code, self.request(record.load(POINTER)), self._tiles.lanes).at(position)
+
+    def _store_row(self, row: Place, sums: Value, first_column: Value, used: Value) -> None:
+        """The launch's term for one row of one panel. Memory is far away, so the next panel's part is sent for."""
+        product, vector = self._product, type_of(self._tiles.dtype).by(self._tiles.lanes)
+        streams = [
+            term
+            for term in walk(self._destination, self._launch.term)
+            if isinstance(term, Load)
+            and not term.parts
+            and term.strides.get(product.column) == 1
+            and len(term.axes) > 1
+        ]
+        row.hoist(self._launch.term, [product.column])
+        for piece in row.vectors(product.column, 0, used, self._columns):
+            index = piece.position[product.column]
+            place = piece.at(
+                {product.column: first_column + index}, {product.result: sums.at(index, vector).load(vector)}
+            )
+            for stream in streams:
+                place.address(stream).at(self._width, stored_type(stream.buffer.dtype)).prefetch(2)
+            place.store(self._destination, self._launch.term)

@@ -1,0 +1,164 @@
+"""Chooses how to compute each product, and prepares its operands for that. No choice depends on a request."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from inferloom.backends.cpu.abi import Kernel
+from inferloom.backends.cpu.blocks import Multiplication
+from inferloom.backends.cpu.loops import loop_kernel
+from inferloom.backends.cpu.memory import Weights
+from inferloom.backends.cpu.packing import is_weights, key_of, packed_weights, packing_launch
+from inferloom.backends.cpu.pairing import paired
+from inferloom.backends.cpu.products import product_kernel
+from inferloom.backends.cpu.target import Target
+from inferloom.backends.cpu.tiles import WORD, Method, Tiles
+from inferloom.backends.cpu.winograd import patch_size, transformed_filters, winograd_kernel
+from inferloom.backends.lowering.binding import Address
+from inferloom.backends.lowering.launches import Launch, Product
+from inferloom.backends.lowering.terms import INT32, Given, Load, Term, load, substituted
+from inferloom.backends.lowering.views import Buffer, View
+
+BFLOAT16, _INT16, _UINT8 = np.dtype(ml_dtypes.bfloat16), np.dtype(np.int16), np.dtype(np.uint8)
+
+
+def product_kernels(
+    launch: Launch, target: Target, weights: Weights, table: Callable[[Tiles], Address]
+) -> Iterator[Kernel]:
+    """The last one stores the launch's target. `table` gives the addresses of a set of tiles."""
+    product = launch.core
+    assert isinstance(product, Product)
+    choice = _Choice(launch, product, target, weights)
+    if m := patch_size(product):
+        tiles, depth = Tiles(target, product.b.dtype), (m + 2) ** 2 * _static(product.depth)
+        panels = packed_weights(weights, product, tiles, depth, lambda: transformed_filters(product, m), m)
+        yield winograd_kernel(
+            Multiplication(launch, tiles, panels, product.depth, choice.zeros(tiles.dtype)), table(tiles), m
+        )
+        return
+    if pairing := paired(launch, product, target, weights):
+        yield pairing[0]
+        given = pairing[1]
+    else:
+        given = choice.of_floats() if product.zero_points is None else choice.of_integers(*product.zero_points)
+    for each in choice.before:
+        if 0 not in each.target.shape:
+            kernel = loop_kernel(each, target)
+            kernel.cost = each.cost
+            yield kernel
+    yield product_kernel(given, table(given.tiles))
+
+
+def _static(size: Any) -> int:
+    assert isinstance(size, int)
+    return size
+
+
+class _Choice:
+    def __init__(self, launch: Launch, product: Product, target: Target, weights: Weights) -> None:
+        self._launch, self._product, self._target, self._weights = launch, product, target, weights
+        self._groups, self._taps = product.b.shape[product.batch_rank], math.prod(product.taps.values())
+        # Launches that must run first.
+        self.before: list[Launch] = []
+
+    def zeros(self, dtype: np.dtype) -> Address:
+        is_read = self._product.a.guard or self._product.image
+        # A word may reach a little past the last channel.
+        count = _static(self._groups * self._product.depth) + 4 if is_read else 0
+        return Address(View.of(np.zeros(count, dtype), None).buffer)
+
+    def of_floats(self) -> Multiplication:
+        product = self._product
+        if product.a.buffer.dtype == BFLOAT16 and self._fits_words(2):
+            return self._in_words(product, Method.HALVES, lambda: product.b.array().astype(BFLOAT16), BFLOAT16)
+        tiles = Tiles(self._target, product.b.dtype)
+        return self._plain(replace(product, a=self._converted(tiles.dtype, lambda x: x)), tiles)
+
+    def of_integers(self, a_zero: Term, b_zero: View) -> Multiplication:
+        """Every way gives the exact sums, modulo 2^32."""
+        product, b = self._product, self._product.b
+        if not (is_weights(b) and is_weights(b_zero)):
+            centred = View.dense(_INT16, b.shape)
+            self.before.append(
+                Launch(self._launch.layers, "centre", centred, (load(b).to(INT32) - load(b_zero).to(INT32)).to(_INT16))
+            )
+            a = self._converted(INT32, lambda x: x.to(INT32) - a_zero)
+            return self._plain(replace(product, a=a, b=centred), Tiles(self._target, _INT16))
+
+        centred_weights = b.array().astype(np.int16) - b_zero.array()
+        recipe = key_of(b_zero)
+        fits_bytes = centred_weights.min(initial=0) >= -128 and centred_weights.max(initial=0) <= 127
+        if self._target.multiplies_bytes and fits_bytes and self._fits_words(4) and not product.batch_rank:
+            return self._in_bytes(a_zero, centred_weights.astype(np.int8), recipe)
+        if self._target.architecture == "x86_64" and (self._fits_words(2) or self._groups == 1):
+            a = self._converted(_INT16, lambda x: x.to(INT32) - a_zero)
+            return self._in_words(replace(product, a=a), Method.SHORTS, lambda: centred_weights, _INT16, recipe)
+        a = self._converted(INT32, lambda x: x.to(INT32) - a_zero)
+        return self._plain(
+            replace(product, a=a, b=View.of(centred_weights, (key_of(b), recipe))), Tiles(self._target, _INT16)
+        )
+
+    def _fits_words(self, per_word: int) -> bool:
+        return is_weights(self._product.b) and _static(self._product.depth) % per_word == 0
+
+    def _converted(self, dtype: np.dtype, function: Callable[[Term], Term]) -> Load:
+        """A, after its whole buffer has been converted, if that changes anything. Strides and taps stay as they are."""
+        a = self._product.a
+        if a.buffer.dtype == dtype:
+            return a
+        # The last word of an odd row reaches one element further, where it meets a weight of zero.
+        source, target = (
+            View(a.buffer, (a.buffer.count,), (1,)),
+            View(Buffer(dtype, a.buffer.count + 1), (a.buffer.count,), (1,)),
+        )
+        self.before.append(Launch(self._launch.layers, "convert", target, function(load(source)).to(dtype)))
+        return Load(target.buffer, a.offset, a.strides, guard=a.guard)
+
+    def _plain(self, product: Product, tiles: Tiles) -> Multiplication:
+        if is_weights(product.b):
+            panels = packed_weights(self._weights, product, tiles, self._taps * _static(product.depth), product.b.array)
+        else:
+            self.before.append(packing_launch(self._launch, product, tiles))
+            panels = self.before[-1].target
+        return Multiplication(
+            replace(self._launch, core=product), tiles, panels, product.depth, self.zeros(tiles.dtype)
+        )
+
+    def _in_words(
+        self, product: Product, method: Method, elements: Callable[[], np.ndarray], dtype: np.dtype, recipe: Any = None
+    ) -> Multiplication:
+        per_word, depth = WORD.itemsize // dtype.itemsize, _static(product.depth)
+        words, tiles = -(-depth // per_word), Tiles(self._target, WORD, method)
+
+        def matrices() -> np.ndarray:
+            b = elements()
+            lead, columns = b.shape[: product.batch_rank + 1], b.shape[-1]
+            by_tap = b.reshape(*lead, self._taps, depth, columns)
+            result = np.zeros((*lead, self._taps, words, columns, per_word), dtype)
+            for part in range(per_word):
+                result[..., : len(range(part, depth, per_word)), :, part] = by_tap[..., part::per_word, :]
+            return result.view(WORD)[..., 0]
+
+        panels = packed_weights(self._weights, product, tiles, self._taps * words, matrices, recipe)
+        return Multiplication(replace(self._launch, core=product), tiles, panels, words, self.zeros(dtype))
+
+    def _in_bytes(self, a_zero: Term, b: np.ndarray, recipe: Any) -> Multiplication:
+        """The instruction takes A unsigned and as it is, so its zero point times each column's sum comes off after."""
+        product, shift = self._product, 128 * (self._product.a.buffer.dtype != _UINT8)
+        a, a_zero = self._converted(_UINT8, lambda x: x.to(INT32) + shift), a_zero + shift
+        column_sums = b.sum(tuple(range(1, b.ndim - 1)), np.int32).ravel()
+        sums = Given(INT32, axes=product.result.axes)
+        result = sums - a_zero * load(View.of(column_sums, None), [product.column])
+        given = self._in_words(replace(product, result=sums, a=a), Method.BYTES, lambda: b, b.dtype, recipe)
+        given = given._replace(
+            launch=replace(given.launch, term=substituted(self._launch.term, product.result, result))
+        )
+        if not a.guard:
+            return given
+        padding = View.dense(_UINT8, (self._groups * product.depth,))
+        self.before.append(Launch(self._launch.layers, "zero point", padding, a_zero.to(_UINT8)))
+        return given._replace(padding=Address(padding.buffer))

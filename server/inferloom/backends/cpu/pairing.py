@@ -1,0 +1,158 @@
+"""Float32 products with a third fewer multiplications, for processors whose adders work beside their multipliers.
+
+    a0 b0 + a1 b1  =  (a0 + b1) (a1 + b0)  -  a0 a1  -  b0 b1                    (Winograd, 1968)
+
+The last two terms belong to one row and to one column, so they are summed once and taken off at the end. A tile does
+two steps of the depth this way and the third in the usual way, which fills two adders and two multipliers alike.
+
+Sums such as a0 + b1 lose nothing only if both sides are of one size. So every row and column of B is scaled to a root
+mean square of 1, A takes the inverse along the depth, and then every row of A is scaled likewise. The error of a result
+is then a small multiple of the usual one for dense weights. It does not vanish where a weight is zero, so sparse
+weights are multiplied in the usual way. An infinity in a row of A gives NaN.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from inferloom.backends.cpu.abi import Generator, Kernel
+from inferloom.backends.cpu.blocks import Multiplication
+from inferloom.backends.cpu.builder import F32, F64, Value
+from inferloom.backends.cpu.elements import Place
+from inferloom.backends.cpu.functions import across
+from inferloom.backends.cpu.memory import Weights
+from inferloom.backends.cpu.packing import is_weights, key_of, packed_weights
+from inferloom.backends.cpu.target import Target
+from inferloom.backends.cpu.tiles import Method, Tiles
+from inferloom.backends.lowering.binding import Address
+from inferloom.backends.lowering.launches import Launch, Product
+from inferloom.backends.lowering.terms import FLOAT32, Given, Load, load, merged, substituted
+from inferloom.backends.lowering.views import View
+from inferloom.graph import sizes
+
+# Below these, preparing A costs more than pairing saves.
+_LEAST_DEPTH, _FEWEST_COLUMNS, _FEWEST_ROWS = 96, 192, 12
+# Weights are dense if no more than this share of them, once scaled, is smaller than `_SMALL`.
+_MOST_SMALL, _SMALL = 0.1, 0.01
+# Scales stay far from where their squares would leave the range of float32.
+_TAMEST = 1e-12
+_ROW_WORK = 16
+
+
+def paired(launch: Launch, product: Product, target: Target, weights: Weights) -> tuple[Kernel, Multiplication] | None:
+    """The kernel that prepares A, and the product that follows it. None if pairing does not suit this product."""
+    b: Any = product.b
+    rows = {axis: size for axis, size in enumerate(launch.target.shape) if axis != product.column}
+    count = sizes.product(rows.values())
+    if (
+        not (target.pairs and b.dtype == product.a.buffer.dtype == FLOAT32 and is_weights(b))
+        or (product.batch_rank, b.shape[0], math.prod(product.taps.values()), product.a.guard) != (0, 1, 1, None)
+        or math.prod(b.shape[1:-1]) < _LEAST_DEPTH
+        or b.shape[-1] < _FEWEST_COLUMNS
+        or (isinstance(count, int) and count < _FEWEST_ROWS)
+        or not _is_dense(b.array().reshape(-1, b.shape[-1]))
+    ):
+        return None
+
+    tiles, columns = Tiles(target, FLOAT32, Method.PAIRED), b.shape[-1]
+    depth = math.prod(b.shape[1:-1])
+    padded = depth + -depth % (3 * tiles.lanes)
+    scaled: list[np.ndarray] = []
+
+    def fill(array: np.ndarray) -> None:
+        matrix, array[0, :padded], array[1, :columns], array[2, :columns] = _balanced(
+            b.array().reshape(depth, columns), padded
+        )
+        scaled.append(matrix)
+
+    key = (key_of(b), tiles)
+    factors = weights.get((key, "factors"), (3, max(padded, columns)), FLOAT32, fill)
+    panels = packed_weights(
+        weights,
+        product,
+        tiles,
+        padded,
+        lambda: (scaled or _balanced(b.array().reshape(depth, columns), padded))[0][None],
+    )
+    by_depth, by_column, column_sums = (
+        replace(View.of(factors, key), shape=(n,), strides=(1,), offset=row * factors.shape[1])
+        for row, n in enumerate((padded, columns, columns))
+    )
+
+    # A row ends with its scale and the sum of its pairs.
+    prepared = View.dense(FLOAT32, (*rows.values(), padded + tiles.lanes))
+    a, row_scale, row_sum = (load(replace(prepared, offset=start), [*rows, None]) for start in (0, padded, padded + 1))
+    sums = Given(FLOAT32, axes=product.result.axes)
+    result = (sums - row_sum - load(column_sums, [product.column])) * load(by_column, [product.column]) * row_scale
+    core = replace(product, result=sums, a=a)
+    after = replace(launch, term=substituted(launch.term, product.result, result), core=core)
+    kernel = _preparing_kernel(target, rows, product.a, a, Address(by_depth.buffer), depth, padded)
+    return kernel, Multiplication(after, tiles, panels, padded, Address(prepared.buffer))
+
+
+def _is_dense(matrix: np.ndarray) -> bool:
+    """Judged on a sample of rows, since it only has to tell trained matrices from structured or pruned ones."""
+    sample = np.abs(matrix[:: max(1, len(matrix) // 48) | 1])
+    with np.errstate(all="ignore"):
+        for axis in (1, 0):
+            means = sample.mean(axis, keepdims=True)
+            sample = np.compress(means.ravel() != 0, sample / means, 1 - axis)
+        largest = max(matrix.max(), -matrix.min())
+        return bool(sample.size and _TAMEST < largest < 1 / _TAMEST and (sample < _SMALL).mean() <= _MOST_SMALL)
+
+
+def _balanced(matrix: np.ndarray, padded: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """The scaled matrix, with rows of zeros up to `padded`; the factors of its rows and columns; its sums of pairs."""
+    depth, columns = matrix.shape
+    by_depth, scaled = np.zeros(padded, np.float32), np.zeros((padded, columns), np.float32)
+    by_depth[:depth] = np.sqrt(np.einsum("kn,kn->k", matrix, matrix) / columns)
+    by_depth[:depth][(by_depth[:depth] < _TAMEST**1.5) & matrix.any(1)] = _TAMEST**1.5
+    # Without this, the pairs of an A that is all positive would add up to a large sum that has to cancel.
+    by_depth[::6] *= -1
+    np.multiply(matrix, _inverse(by_depth[:depth])[:, None], out=scaled[:depth])
+    by_column = np.sqrt(np.einsum("kn,kn->n", scaled, scaled) / depth)
+    scaled *= _inverse(by_column)
+    return scaled, by_depth, by_column, np.einsum("kn,kn->n", scaled[0::3], scaled[1::3])
+
+
+def _inverse(factors: np.ndarray) -> np.ndarray:
+    result: np.ndarray = np.divide(1, factors, out=np.zeros_like(factors), where=factors != 0)
+    return result
+
+
+def _preparing_kernel(
+    target: Target, rows: dict[int, Any], source: Load, a: Load, by_depth: Address, depth: int, padded: int
+) -> Kernel:
+    generator, lanes = Generator(target), target.lanes()
+    code, vector, extents = generator.code, F32.by(lanes), merged(rows, [source, a])
+    for request, low, high in generator.spans(*generator.share(generator.units)):
+        for row in code.range(low, high):
+            place = Place(code, request, lanes).located(row, extents)
+            given, kept, factors = place.address(source), place.address(a), request.pointer(by_depth)
+            squares = code.variable(0, F64.by(lanes))
+            for piece in place.vectors(-1, 0, depth, depth):
+                k = piece.position[-1]
+                x = given.at(k, F32).load(vector, piece.mask) * factors.at(k, F32).load(vector)
+                kept.at(k, F32).store(x)
+                squares.value = code.multiply_add(x.to(F64), x.to(F64), squares.value)
+            for k in range(depth + -depth % lanes, padded, lanes):
+                kept.at(k, F32).store(code.value(0, vector))
+
+            mean = across(squares.value, Value.__add__) * (1 / depth)
+            scale = code.maximum(code.intrinsic("sqrt", mean).to(F32), 1e-37)
+            inverse, pairs = 1.0 / scale, [code.variable(0, vector) for _ in range(3)]
+            for k in code.range(0, padded, 3 * lanes):
+                three = [kept.at(k + part * lanes, F32).load(vector) * inverse for part in range(3)]
+                for part, x in enumerate(three):
+                    kept.at(k + part * lanes, F32).store(x)
+                    firsts = code.value([float((part * lanes + lane) % 3 == 0) for lane in range(lanes)], F32)
+                    following = x.shuffled(range(1, lanes + 1), three[(part + 1) % 3])
+                    pairs[part].value = code.multiply_add(x * firsts, following, pairs[part].value)
+            kept.at(padded, F32).store(code.select(mean.equals(0), 0.0, scale))
+            kept.at(padded + 1, F32).store(across(pairs[0].value + pairs[1].value + pairs[2].value, Value.__add__))
+    count = sizes.product(rows.values())
+    kernel = generator.finish("balance", count, count * (padded * _ROW_WORK))
+    kernel.cost = (0, count * (4 * (depth + padded)))
+    return kernel
