@@ -93,3 +93,31 @@ def test_a_refused_layer_falls_to_the_next_back_end_with_the_reason():
 def test_all_unsupported_layers_are_listed_at_once():
     with pytest.raises(UnsupportedError, match=r"(?s)'first' \(Mystery\).*no operator Mystery.*'second' \(Riddle\)"):
         inferloom.load(build("[first] a = Mystery(x); [second] y = Riddle(a)", INPUTS))
+
+
+BLOCK = """n = LayerNormalization(x, g); [query] q = MatMul(n, w); r = Reshape(q, heads); h = Transpose<perm=[0,2,1,3]>(r)
+    e = Unsqueeze(x, middle); k = Transpose<perm=[0,1,3,2]>(e); s = MatMul(h, k); m = Add(s, mask); p = Softmax(m)
+    a = MatMul(p, e); t = Transpose<perm=[0,2,1,3]>(a); j = Reshape(t, joined); o = MatMul(j, back); z = Add(o, x)"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "is_narrowed"),
+    [
+        ("y = Gather<axis=1>(z, zero)", True),
+        ("y = Gather<axis=-2>(z, last)", True),
+        ("y = Slice(z, last, end, middle)", True),
+        ("y = Slice(z, middle, next, middle)", True),
+        ("y = Slice(z, middle, end, middle)", False),
+        ("y = Gather<axis=1>(z, zero); u = Gather<axis=1>(z, last)", False),
+        ("c = Softmax<axis=1>(z); y = Gather<axis=1>(c, zero)", False),
+    ],
+)
+def test_only_the_row_that_is_read_is_computed(ending, is_narrowed):
+    inputs = {"x": "float[b,t,8]", "mask": "float[b,1,t,t]"}
+    weights = {"g": "float[8]", "w": "float[8,16]", "back": "float[16,8]", "heads": [0, 0, 2, 8], "joined": [0, 0, 16]}
+    model = build(f"{BLOCK}; {ending}", inputs, weights | NUMBERS | {"zero": 0, "next": [2], "end": [2**63 - 1]})
+    network = inferloom.load(model, backends=["cpu"])
+    requests = [random_feeds(inputs, {"b": 2, "t": length}) for length in (9, 1, 2)]
+    check_against_reference(network, model, requests)
+    (query,) = (each for each in network.profile(requests[0], 1) if "query" in each.step.layers and each.operations)
+    assert query.operations == 2 * 2 * 8 * 16 * (1 if is_narrowed else 9)

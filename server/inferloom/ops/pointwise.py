@@ -20,7 +20,7 @@ PLAIN_TYPES = {"bool", "float16", "bfloat16", "float32", "float64"} | {
 }
 
 
-def _broadcast_shapes(call: Call, *inputs: Tensor) -> Shape:
+def broadcast_shapes(call: Call, *inputs: Tensor) -> Shape:
     return call.broadcast(*(each.shape for each in inputs if each is not None))
 
 
@@ -30,7 +30,7 @@ def _pointwise(
     """`function` and `on_size` take the call and then the operands: arrays for one, single sizes for the other."""
 
     def compute(call: Call, *inputs: np.ndarray | None) -> np.ndarray:
-        _broadcast_shapes(call, *inputs)
+        broadcast_shapes(call, *inputs)
         result = np.asarray(function(call, *(each if each is None else widened(each) for each in inputs)))
         like: Any = inputs[-1] if name == "Where" else inputs[0]
         return result if result.dtype == bool else result.astype(like.dtype, copy=False)
@@ -41,7 +41,7 @@ def _pointwise(
             return None
         return np.frompyfunc(functools.partial(on_size, call), len(operands), 1)(*operands)
 
-    define(name, compute, _broadcast_shapes, on_sizes, **traits)
+    define(name, compute, broadcast_shapes, on_sizes, **traits)
 
 
 def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -228,5 +228,5 @@ def _cast_sizes(call: Call, x: Fact) -> Any:
     return np.frompyfunc(lambda size: 1 - sizes.equal(size, 0), 1, 1)(x.sizes)
 
 
-define("Cast", _cast, _broadcast_shapes, _cast_sizes)
-define("BitCast", _bit_cast, _broadcast_shapes)
+define("Cast", _cast, broadcast_shapes, _cast_sizes)
+define("BitCast", _bit_cast, broadcast_shapes)

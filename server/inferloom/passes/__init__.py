@@ -6,6 +6,8 @@ from inferloom.passes import (
     fold_sizes,
     fuse,
     infer_shapes,
+    keep_integers,
+    narrow_rows,
     prune,
     recognise_attention,
     recognise_gelu,
@@ -19,6 +21,8 @@ __all__ = [
     "fold_sizes",
     "fuse",
     "infer_shapes",
+    "keep_integers",
+    "narrow_rows",
     "prune",
     "recognise_attention",
     "recognise_gelu",
@@ -27,5 +31,5 @@ __all__ = [
 ]
 
 # What any back end needs, and then what makes a graph fast on one that compiles.
-ESSENTIAL = ("close_subgraphs", "prune", "infer_shapes", "fold_constants", "prune")
-OPTIMISING = ("fold_sizes", "prune", "fuse", "prune")
+ESSENTIAL = ("close_subgraphs", "prune", "infer_shapes", "keep_integers", "fold_constants", "prune")
+OPTIMISING = ("fold_sizes", "prune", "fuse", "prune", "narrow_rows", "prune")

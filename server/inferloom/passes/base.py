@@ -1,13 +1,16 @@
 """What passes and fusing rules are, and the edits that they share."""
 
+import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import numpy as np
 import onnx_ir as ir
 
-from inferloom.graph.facts import Guard, fact, set_fact
+from inferloom.graph.facts import Fact, Guard, fact, set_fact
 from inferloom.graph.layers import layers_of, set_layers
+from inferloom.graph.weights import from_numpy
 from inferloom.registry import Table
 from inferloom_client.steps import Fusion
 
@@ -92,3 +95,37 @@ def replace(
     last.append(node)
     substitute(old, node.outputs[0])
     return node
+
+
+class Draft:
+    """Adds nodes of operator set 21 beside `node`, after shapes have been inferred. They inherit the trail."""
+
+    def __init__(self, node: ir.Node, covered: Iterable[ir.Node] = (), before: bool = False) -> None:
+        self._node, self._last, self._before = node, node, before
+        self._layers = [name for each in (*covered, node) for name in layers_of(each)]
+
+    def constant(self, array: np.ndarray) -> ir.Value:
+        assert self._node.graph is not None
+        value = ir.Value(name=self._name(), const_value=from_numpy(array))
+        set_fact(value, Fact.of(array))
+        self._node.graph.register_initializer(value)
+        return value
+
+    def add(
+        self,
+        op_type: str,
+        inputs: Sequence[ir.Value | None],
+        known: Fact,
+        attributes: Mapping[str, Any] | None = None,
+        domain: str = "",
+    ) -> ir.Value:
+        node = ir.node(op_type, inputs, attributes, domain=domain, version=1 if domain else 21)
+        set_layers(node, self._layers)
+        node.outputs[0].name = self._name()
+        set_fact(node.outputs[0], Fact(known.dtype, known.shape, sizes=known.sizes))
+        (self._node.prepend if self._before else self._last.append)(node)
+        self._last = node
+        return node.outputs[0]
+
+    def _name(self) -> str:
+        return f"{self._layers[-1]} ({uuid.uuid4().hex})"

@@ -1,0 +1,210 @@
+"""The faster ways to compute a product: each is chosen where it should be, and gives the reference's answer."""
+
+# ruff: noqa: E501
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from inferloom.backends.cpu.target import TARGETS, host
+from tests.runtime.case import IMAGES, ROWS, Case
+from tests.runtime.harness import assert_close, assert_compiled, build, check_against_reference, on_cpu, reference
+
+PLAIN = [target for target in TARGETS if target.runs_here]
+EXTENDED = [target.extended("avxvnni" if target.vector_bits == 256 else "avx512vnni") for target in TARGETS[:2]]
+BFLOAT16 = TARGETS[0].extended("avx512bf16")
+PAIRING = replace(host(), pairs=True)
+RANDOM = np.random.default_rng(2)
+
+
+def by_name(case):
+    return case.name
+
+
+def kernels(network):
+    return [step.kernel for step in network.steps]
+
+
+def convolution(channels, filters, pads, sizes="h,w"):
+    body = f"c = Conv<pads={pads}>(x, k, b); y = Relu(c)"
+    weights = {"k": f"float[{filters},{channels},3,3]", "b": f"float[{filters}]"}
+    return Case(f"{channels} by {filters}, {pads}", body, {"x": f"float[n,{channels},{sizes}]"}, IMAGES, weights)
+
+
+@pytest.mark.parametrize("target", PLAIN, ids=by_name)
+@pytest.mark.parametrize(
+    "case",
+    [convolution(32, 24, [1, 1, 1, 1]), convolution(37, 70, [0, 2, 0, 1]), convolution(390, 340, [1, 1, 1, 1], "7,5")],
+    ids=by_name,
+)
+def test_winograd(target, case):
+    network = on_cpu(target)(case.model)
+    assert kernels(network)[-1] == "Conv+Relu (Winograd)"
+    check_against_reference(network, case.model, case.requests)
+
+
+PAIRED = [
+    Case("product", "p = MatMul(x, w); y = Add(p, r)", {"x": "float[m,100]", "r": "float[m,200]"}, ROWS, {"w": "float[100,200]"}),
+    Case("deep product", "y = Gemm<transB=1>(x, w)", {"x": "float[m,1601]"}, ROWS, {"w": "float[193,1601]"}),
+    Case("convolution", "r = Relu(x); y = Conv<strides=[2,1]>(r, k)", {"x": "float[n,96,h,w]"}, IMAGES, {"k": "float[256,96,1,1]"}),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("target", [replace(each, pairs=True) for each in PLAIN[:2]], ids=by_name)
+@pytest.mark.parametrize("case", PAIRED, ids=by_name)
+def test_pairing(target, case):
+    network = on_cpu(target)(case.model)
+    assert "balance" in kernels(network)
+    check_against_reference(network, case.model, case.requests)
+
+
+def spread(*shape, decades):
+    return 10 ** RANDOM.uniform(-decades, decades, shape)
+
+
+X, W = RANDOM.standard_normal((40, 768)), RANDOM.standard_normal((768, 192))
+BY_FEATURE = spread(768, decades=6)
+
+
+@pytest.mark.parametrize(
+    ("x", "w"),
+    [
+        pytest.param(X * spread(40, 1, decades=25), W * spread(192, decades=5), id="rows and columns of every size"),
+        pytest.param(X * BY_FEATURE, W / BY_FEATURE[:, None], id="features of every size"),
+        pytest.param(np.abs(X) + 3, np.abs(W), id="all positive"),
+        pytest.param(X * (RANDOM.random(X.shape) < 0.003) * 1e4 + X, W, id="outliers"),
+        pytest.param(np.eye(768)[:40], W, id="one-hot rows"),
+        pytest.param(
+            X * (np.arange(40) % 2)[:, None], W * (np.arange(192) % 3) * (np.arange(768) % 5)[:, None], id="zeros"
+        ),
+    ],
+)
+def test_pairing_is_accurate_in_every_row_and_column(x, w):
+    x, w = x.astype(np.float32), w.astype(np.float32)
+    network = on_cpu(PAIRING)(build("y = MatMul(x, w)", {"x": "float[m,768]"}, {"w": w}))
+    assert "balance" in kernels(network)
+    x, w = x.astype(float), w.astype(float)
+    # The size that a sum of these terms has if their signs are random, or its real size if that is larger.
+    by_depth = np.sqrt(np.mean(w**2, 1))
+    typical = np.outer(
+        np.linalg.norm(x * by_depth, axis=1), np.sqrt(np.mean((w[by_depth > 0] / by_depth[by_depth > 0, None]) ** 2, 0))
+    )
+    assert (np.abs(network.run({"x": x})["y"] - x @ w) <= 2e-5 * np.maximum(typical, np.abs(x @ w))).all()
+
+
+@pytest.mark.parametrize(
+    "w", [np.eye(768, 192), W * (RANDOM.random(W.shape) < 0.5), W * 1e20, np.where(W > 4, np.inf, W)]
+)
+def test_sparse_and_extreme_weights_are_not_paired(w):
+    assert kernels(on_cpu(PAIRING)(build("y = MatMul(x, w)", {"x": "float[m,768]"}, {"w": w.astype("f")}))) == [
+        "MatMul"
+    ]
+
+
+def whole_range(feeds):
+    for name, array in feeds.items():
+        if array.dtype.itemsize == 1:
+            feeds[name] = np.asarray(RANDOM.integers(0, 256, array.shape)).astype(array.dtype)
+
+
+def bytes_of(dtype, *shape):
+    return np.asarray(RANDOM.integers(0, 256, shape)).astype(dtype)
+
+
+def integer(name, body, inputs, sizes, **weights):
+    return Case(name, body, inputs, sizes, weights, adjust=whole_range)
+
+
+def integer_convolution(name, attributes, channels, *shape, kind="uint8"):
+    body, inputs = f"y = ConvInteger<{attributes}>(x, k, z)", {"x": f"{kind}[n,{channels},h,w]", "z": kind}
+    return integer(f"convolution, {name}", body, inputs, IMAGES, k=bytes_of("int8", *shape))
+
+
+_PRODUCT = "y = MatMulInteger(x, w, z, v)"
+INTEGERS = [
+    integer("product", _PRODUCT, {"x": "uint8[m,3100]", "z": "uint8"}, ROWS, w=bytes_of("int8", 3100, 70), v=np.int8(0)),
+    integer("product of signed bytes", _PRODUCT, {"x": "int8[2,m,20]", "z": "int8[1]"}, ROWS, w=bytes_of("uint8", 20, 9), v=np.uint8(128)),
+    integer("product of odd depth", _PRODUCT, {"x": "uint8[m,37]", "z": "uint8"}, ROWS, w=bytes_of("uint8", 37, 21), v=bytes_of("uint8", 21)),
+    integer("product of inputs", _PRODUCT, {"x": "uint8[3,m,7]", "w": "int8[3,7,m]", "z": "uint8", "v": "int8"}, ROWS),
+    integer_convolution("padded", "pads=[1,1,1,1]", 16, 19, 16, 3, 3),
+    integer_convolution("of few channels", "pads=[2,1,0,1], strides=[2,2]", 3, 8, 3, 3, 3, kind="int8"),
+    integer_convolution("in groups", "pads=[1,1,1,1], group=2", 8, 6, 4, 3, 3, kind="int8"),
+    integer_convolution("in odd groups", "pads=[1,1,1,1], group=2", 6, 6, 3, 3, 3),
+    integer_convolution("depthwise", "pads=[1,1,1,1], group=9", 9, 9, 1, 3, 3),
+    integer(
+        "linear convolution",
+        "y = QLinearConv<pads=[1,1,1,1]>(x, s, z, k, ks, kz, t, z, b)",
+        {"x": "uint8[n,20,h,w]"},
+        IMAGES,
+        s=0.02, z=np.uint8(120), k=bytes_of("int8", 18, 20, 3, 3), ks=RANDOM.random(18, "f"), kz=np.zeros(18, "int8"), t=20.0, b=np.arange(18, dtype="i") * 999,
+    ),
+    integer("linear product", "y = QLinearMatMul(x, s, z, w, s, z, t, z)", {"x": "int8[m,32]"}, ROWS, s=0.02, z=np.int8(-3), w=bytes_of("int8", 32, 5), t=0.2),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    "target",
+    PLAIN + [each for each in EXTENDED if each.runs_here],
+    ids=lambda each: each.needs[-1] if each.needs else each.name,
+)
+@pytest.mark.parametrize("case", INTEGERS, ids=by_name)
+def test_integer_kernels_are_exact(target, case):
+    network = on_cpu(target)(case.model)
+    assert_compiled(network)
+    check_against_reference(network, case.model, case.requests)
+
+
+@pytest.mark.parametrize(
+    ("body", "x", "w", "axis"),
+    [
+        ("Conv<pads=[1,1,1,1]>(a, b, c)", (2, 16, 5, 6), (8, 16, 3, 3), 0),
+        ("Gemm<transB=1>(a, b, c)", (5, 16), (8, 16), 0),
+        ("MatMul(a, b)", (2, 5, 16), (16, 8), 1),
+    ],
+)
+def test_dequantised_operands_reach_the_integer_kernels(body, x, w, axis):
+    pairs = f"q = QuantizeLinear(x, s, z); a = DequantizeLinear(q, s, z); b = DequantizeLinear<axis={axis}>(w, ws, wz)"
+    weights = {
+        "s": 0.02,
+        "z": np.uint8(130),
+        "w": bytes_of("int8", *w),
+        "ws": RANDOM.random(8, "f"),
+        "wz": np.zeros(8, "int8"),
+        "c": "float[8]",
+    }
+    model = build(f"{pairs}; y = {body}", {"x": f"float{list(x)}"}, weights)
+    network, feeds = on_cpu(host())(model), {"x": RANDOM.standard_normal(x, "f")}
+    assert "Integer+Cast+Mul" in kernels(network)[-1]
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    (expected,) = onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+    assert_close(network.run(feeds), {"y": expected})
+
+
+_ATTENTION = "q = MatMul(x, w); t = Transpose<perm=[0,2,1]>(x); s = MatMul(q, t); p = Softmax(s); y = MatMul(p, x)"
+REDUCED = [
+    *PAIRED,
+    convolution(32, 24, [1, 1, 1, 1]),
+    convolution(3, 8, [1, 1, 1, 1]),
+    Case("product of inputs", "y = MatMul(a, b)", {"a": "float[m,8]", "b": "float[8,m]"}, ROWS),
+    *(Case(f"attention of {d}", _ATTENTION, {"x": f"float[2,m,{d}]"}, ROWS, {"w": RANDOM.normal(0, 0.03, (d, d)).astype("f")}) for d in (34, 7)),
+]  # fmt: skip
+
+
+@pytest.mark.skipif(not BFLOAT16.runs_here, reason="this processor has no bfloat16 instructions")
+@pytest.mark.parametrize("case", REDUCED, ids=by_name)
+def test_bfloat16(case):
+    network = on_cpu(BFLOAT16)(case.model, precision="bf16")
+    check_against_reference(network, case.model, case.requests, 1e-2)
+    feeds = case.requests[-1]
+    assert not np.allclose(network.run(feeds)["y"], reference(case.model).run(feeds)["y"], 1e-5, 1e-5)
+
+
+def test_without_the_instructions_bfloat16_stays_float32_and_says_so(caplog):
+    case = PAIRED[0]
+    with caplog.at_level(logging.WARNING):
+        check_against_reference(on_cpu(PLAIN[0])(case.model, precision="bf16"), case.model, case.requests)
+    assert [record.getMessage().endswith("stay in fp32") for record in caplog.records] == [True]
