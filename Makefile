@@ -7,7 +7,7 @@ METRICS_PORT ?= 8002
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: help setup run test test-models lint proto lock bench soak soak-batching
+.PHONY: help setup run test test-models lint operators proto lock bench soak soak-batching
 
 help:  ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1|\2/p' Makefile | awk -F'|' '{printf "%-18s%s\n", $$1, $$2}'
@@ -33,7 +33,7 @@ test: $(INSTALLED)  ## Run the tests that download nothing
 test-models: $(INSTALLED)  ## Run the tests that download real networks and install the package afresh
 	$(BIN)/python -m pytest -m models
 
-lint: $(INSTALLED)  ## Check style, types, import order, the wire contract and its stubs
+lint: $(INSTALLED)  ## Check style, types, import order, the wire contract, its stubs and the page of operators
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -41,6 +41,10 @@ lint: $(INSTALLED)  ## Check style, types, import order, the wire contract and i
 	$(BIN)/buf lint
 	$(BIN)/buf format --diff --exit-code
 	$(BIN)/python proto/generate.py --check
+	$(BIN)/python -m tests.runtime.operator_page --check
+
+operators: $(INSTALLED)  ## Rewrite docs/operators.md
+	$(BIN)/python -m tests.runtime.operator_page
 
 proto: $(INSTALLED)  ## Rewrite the Python stubs from proto/
 	$(BIN)/python proto/generate.py

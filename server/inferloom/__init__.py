@@ -26,6 +26,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "onnx_backend":
+        return importlib.import_module(f"inferloom.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'inferloom' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)

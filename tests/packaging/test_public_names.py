@@ -16,7 +16,7 @@ PINNED = Path(__file__).with_name("public_names.txt")
 
 
 def python_names():
-    for package in (inferloom, inferloom_client):
+    for package in (inferloom, inferloom.onnx_backend, inferloom_client):
         for name in package.__all__:
             assert getattr(package, name)
             yield f"python {package.__name__}.{name}"

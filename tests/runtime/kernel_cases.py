@@ -53,6 +53,12 @@ POINTWISE = [
         Case(f"arithmetic in {type_}", each("Add|Sub|Mul|Div|Max|Greater", "a, b"), {"a": f"{type_}[n]", "b": f"{type_}[n]"}, LINE, adjust=nonzero_divisor)
         for type_ in ("int64", "int8", "uint16", "float16", "bfloat16")
     ),
+    *(
+        Case(f"bits and remainders in {type_}", each('Mod|Mod<fmod=1>|BitwiseAnd|BitwiseOr|BitwiseXor|BitShift<direction="LEFT">|BitShift<direction="RIGHT">', "a, b") + "; z = BitwiseNot(a)", {"a": f"{type_}[n]", "b": f"{type_}[n]"}, {"n": [0, 7, 999]}, opset=28, adjust=nonzero_divisor)
+        for type_ in ("int64", "int8", "uint16")
+    ),
+    Case("remainders of floats", each("Mod|Mod<fmod=1>", "a, b"), {"a": "float[n]", "b": "float[n]"}, {"n": [1, 37]}, opset=28, adjust=with_specials),
+    Case("composed functions", each("Tan|Sinh|Cosh|Asin|Acos|Atan|Asinh|Acosh|Atanh|Expm1|Log1p"), {"x": "float[n]"}, {"n": [1, 37]}, opset=29, adjust=with_specials),
     Case("casts from float", each("|".join(f"Cast<to={to}>" for to in (3, 6, 7, 9, 10, 11, 16))), {"x": "float[n]"}, LINE),
     Case("casts from int", each("|".join(f"Cast<to={to}>" for to in (1, 2, 5, 9, 13, 16))), {"x": "int32[n]"}, LINE),
     Case("a cast rounds inside a chain", "h = Cast<to=16>(x); f = Cast<to=1>(h); y = Sub(f, x)", {"x": "float[n]"}, LINE),

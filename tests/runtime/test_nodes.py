@@ -3,11 +3,11 @@
 import collections
 import re
 
-import onnx
 import pytest
 
 import inferloom
 from tests.runtime.node_cases import check_node_case, node_cases
+from tests.runtime.operator_page import NODE_COUNTS
 
 PLACEMENTS = ("reference", "cpu,reference")
 
@@ -62,8 +62,8 @@ def test_node(case, backends):
     counts["compiled", backends] += all(step.backend == "cpu" for step in network.steps)
 
 
-def test_enough_cases_pass():
-    tried, passed = (counts[kind, "cpu,reference"] for kind in ("tried", "pass"))
-    if tried < len(node_cases()):
+def test_as_many_cases_pass_as_the_docs_say():
+    if counts["tried", "cpu,reference"] < len(node_cases()):
         pytest.skip("only some of the cases were run")
-    assert passed >= 2150, onnx.__version__
+    found = {kind: counts[kind, "cpu,reference"] for kind in NODE_COUNTS}
+    assert all(found[kind] >= stated for kind, stated in NODE_COUNTS.items()), f"{found}; the docs say {NODE_COUNTS}"

@@ -1,11 +1,14 @@
 """What each operator means: its NumPy function, its shape rule and its traits. Importing this registers them."""
 
 from inferloom.ops import (
+    arrangements,
     attention,
+    cells,
     classical,
     containers,
     contractions,
     creation,
+    detection,
     indexing,
     integer_products,
     normalisation,
@@ -18,16 +21,20 @@ from inferloom.ops import (
     resampling,
     scattering,
     selection,
+    trees,
     views,
     windows,
 )
 
 __all__ = [
+    "arrangements",
     "attention",
+    "cells",
     "classical",
     "containers",
     "contractions",
     "creation",
+    "detection",
     "indexing",
     "integer_products",
     "normalisation",
@@ -40,6 +47,7 @@ __all__ = [
     "resampling",
     "scattering",
     "selection",
+    "trees",
     "views",
     "windows",
 ]

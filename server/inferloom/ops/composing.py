@@ -133,6 +133,14 @@ class Writer:
     def constant(self, value: Any, dtype: Any = None) -> Wire:
         return self.write("Constant", value=from_numpy(np.asarray(value, dtype)))
 
+    def subgraph(self, inputs: int, body: Callable[..., list[Wire]]) -> ir.Graph:
+        """`body` is given the subgraph's inputs, and may also read any wire from outside."""
+        outer, self.nodes = self.nodes, []
+        formal = [ir.Value() for _ in range(inputs)]
+        results = [self.write("Identity", wire).value for wire in body(*self.wires(formal))]
+        inner, self.nodes = self.nodes, outer
+        return ir.Graph(formal, results, nodes=inner)
+
     def joined(self, *parts: Wire | int) -> Wire:
         """Sizes and tensors of sizes as one list."""
         lists = [each if isinstance(each, Wire) else self.constant([each], np.int64) for each in parts]

@@ -15,6 +15,7 @@ from inferloom.graph.layers import subgraphs
 from inferloom.ops import standard
 from inferloom.ops.base import Call, DependsOnDataError, Operator, operator_for
 from inferloom.ops.containers import Tensors
+from inferloom.ops.domain import DOMAIN
 
 
 def numpy_function(node: ir.Node, max_bytes: int = sys.maxsize) -> Callable[..., list[Any]]:
@@ -26,6 +27,8 @@ def numpy_function(node: ir.Node, max_bytes: int = sys.maxsize) -> Callable[...,
     operator = operator_for(call)
     if operator is None and call.schema is None:
         raise NotImplementedError(f"ONNX has no operator {call.name} in version {call.version} of its set")
+    if operator is None and call.domain == DOMAIN:
+        raise NotImplementedError("the type and rank of its inputs must be known before a request arrives")
     borrowed = None if operator else standard.implementation(node, input_facts(node))
 
     def run(*arrays: Any) -> list[Any]:

@@ -7,6 +7,7 @@ import numpy as np
 from inferloom.graph import sizes
 from inferloom.graph.sizes import Shape, Size
 from inferloom.ops.base import Call, Tensor, define
+from inferloom.ops.composing import Wire, Writer, composes
 
 
 def softmax_axes(call: Call, x: Tensor) -> tuple[int, ...]:
@@ -142,3 +143,21 @@ define(
     _batch_shape,
     covers=lambda call: call.output_count == 1 and not call["training_mode"] and call.get("spatial", 1) == 1,
 )
+
+
+@composes("BatchNormalization")
+def _batch_by_element(
+    g: Writer, call: Call, x: Wire, scale: Wire, bias: Wire, mean: Wire, variance: Wire
+) -> Wire | None:
+    """Before operator set 9, the statistics may be those of each element of a sample instead of each channel."""
+    if call.get("spatial", 1) or call.output_count > 1 or call.version < 7:
+        return None
+    return (x - mean) * (scale / g.Sqrt(variance + call["epsilon"])) + bias
+
+
+@composes("Hardmax")
+def _hardmax(g: Writer, call: Call, x: Wire) -> Wire:
+    axis = call.axis(call["axis"], x.rank)
+    lines, axis, rank = (x, axis, x.rank) if call.version >= 13 else (g.Flatten(x, axis=axis), 1, 2)
+    places = g.positions(lines.size(axis)).reshaped(lines.size(axis), *[1] * (rank - 1 - axis))
+    return g.Equal(g.ArgMax(lines, axis=axis), places).to(x.dtype).reshaped(g.Shape(x))

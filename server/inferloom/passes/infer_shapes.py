@@ -6,6 +6,7 @@ computed here, since shapes depend on them.
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,7 +45,7 @@ def infer_shapes(graph: ir.Graph, context: Context) -> None:
             if call.schema and expand(node, call):
                 continue
             results = _results(node, call, context)
-        except (ValueError, TypeError, IndexError) as error:  # The last two come from attributes of the wrong kind.
+        except (ValueError, TypeError, IndexError, OverflowError) as error:  # The last three come from odd attributes.
             raise InvalidModelError(f"{call.label}: {error}") from None
         for value, result in zip(node.outputs, results, strict=True):
             set_fact(value, result)
@@ -83,6 +84,8 @@ def _results(node: ir.Node, call: Call, context: Context) -> list[Fact]:
     except DependsOnDataError as reason:
         node.meta[UNDECIDED] = str(reason)
     results = results or standard.outline(node, call, operator, inputs)
+    if operator and not context.optimise and all(each.dtype is not None and each.shape is not None for each in given):
+        _fill_ranks(node, operator, inputs, results)
 
     if all(each.constant is not None for each in given) and _may_fold(node, call, given, results):
         with contextlib.suppress(NotImplementedError, Error):  # What fails here fails with its message when it runs.
@@ -90,6 +93,16 @@ def _results(node: ir.Node, call: Call, context: Context) -> list[Fact]:
             if all(isinstance(array, np.ndarray | np.generic) for array in arrays):
                 return [Fact.of(np.asarray(array)) for array in arrays]
     return results
+
+
+def _fill_ranks(node: ir.Node, operator: Operator, inputs: Sequence[Fact | None], results: list[Fact]) -> None:
+    """Compositions need ranks, which the onnx package often loses and which a rule gives without assuming anything."""
+    if all(each.shape is not None or each.dtype is None for each in results):
+        return
+    with contextlib.suppress(DependsOnDataError, ValueError):
+        shapes = operator.shapes(Call(node), *(each and dataclasses.replace(each) for each in inputs))
+        for result, shape in zip(results, shapes if isinstance(shapes, list) else [shapes], strict=True):
+            result.shape = tuple(sizes.symbol() for _ in shape) if result.shape is None else result.shape
 
 
 def _may_fold(node: ir.Node, call: Call, inputs: list[Fact], results: list[Fact]) -> bool:
@@ -100,7 +113,7 @@ def _may_fold(node: ir.Node, call: Call, inputs: list[Fact], results: list[Fact]
 
 
 def _by_rule(node: ir.Node, call: Call, operator: Operator, inputs: Sequence[Fact | None]) -> list[Fact]:
-    if call.schema:
+    if call.schema and call.schema.has_type_and_shape_inference_function:
         types = standard.result_types(node, call, inputs)
     else:
         types = [each.dtype for each in standard.outline(node, call, operator, inputs)]

@@ -13,6 +13,7 @@ from onnx_ir.passes.common import InlinePass
 from inferloom.errors import InvalidModelError
 from inferloom.graph.facts import Fact, declared, set_fact
 from inferloom.graph.layers import name_everything, name_of
+from inferloom.passes.gather_branches import gather_branches
 
 
 class Slot(NamedTuple):
@@ -54,6 +55,7 @@ def specialise(model: ir.Model, outputs: Sequence[str], supplied: Collection[str
         name_everything(graph)
     for node in ir.traversal.RecursiveGraphIterator(graph):
         node.version = graph.opset_imports.get(node.domain)
+    gather_branches(graph)
     return graph
 
 

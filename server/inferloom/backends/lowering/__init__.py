@@ -12,6 +12,7 @@ from inferloom.backends.lowering import (
     reductions,
     resampling,
     sweeps,
+    trees,
     windows,
 )
 from inferloom.backends.lowering.program import Program, lower, refusal
@@ -31,5 +32,6 @@ __all__ = [
     "refusal",
     "resampling",
     "sweeps",
+    "trees",
     "windows",
 ]
