@@ -91,6 +91,45 @@ def test_composed_functions_are_good_to_the_last_places(operator):
         np.testing.assert_allclose(found, exact.astype(np.float32), 5e-7)
 
 
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize(("mode", "aligned"), [("nearest", 0), ("linear", 0), ("linear", 1), ("cubic", 1)])
+def test_grid_sample_compiles_for_any_size(mode, aligned, padding):
+    inputs = {"x": "float[n,3,h,w]", "grid": "float[n,4,k,2]"}
+    body = f'y = GridSample<mode="{mode}", padding_mode="{padding}", align_corners={aligned}>(x, grid)'
+    requests = [random_feeds(inputs, dict(zip("nhwk", sizes, strict=True))) for sizes in ((2, 5, 7, 9), (1, 2, 3, 1))]
+    assert_compiled(check(build(body, inputs, opset=20), requests))
+
+
+@pytest.mark.parametrize(
+    ("opset", "body"),
+    [
+        (10, "y = RoiAlign<output_height=3, output_width=2, spatial_scale=0.5>(x, corners, images)"),
+        (16, "y = RoiAlign<output_height=2, output_width=4>(x, corners, images)"),
+        (16, "y = RoiAlign<output_height=2, output_width=4, sampling_ratio=2>(x, corners, images)"),
+        (16, "y = MaxRoiPool<pooled_shape=[3,2], spatial_scale=0.5>(x, regions)"),
+    ],
+)
+def test_regions_inside_and_outside_the_image(opset, body):
+    random = np.random.default_rng(0)
+    corners, images = (
+        np.sort(random.uniform(-6, 25, (40, 2, 2)), 1).reshape(-1, 4).astype("f"),
+        random.integers(0, 2, 40),
+    )
+    weights = {"corners": corners, "images": images, "regions": np.column_stack([images, corners]).astype("f")}
+    inputs = {"x": "float[2,3,h,w]"}
+    check(build(body, inputs, weights, opset), [random_feeds(inputs, {"h": 9, "w": 14})])
+
+
+def test_suppression_among_many_boxes():
+    inputs = {"boxes": "float[2,n,4]", "scores": "float[2,3,n]"}
+    model = build(
+        "y = NonMaxSuppression(boxes, scores, most, overlap, least)",
+        inputs,
+        {"most": [50], "overlap": 0.3, "least": 0.1},
+    )
+    check(model, [random_feeds(inputs, {"n": n}) for n in (400, 1)])
+
+
 def test_text():
     model = build(
         "t = Cast<to=8>(x); u = Cast<to=8>(i); y = Cast<to=1>(t)",

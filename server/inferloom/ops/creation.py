@@ -8,6 +8,8 @@ import numpy as np
 from inferloom.graph import sizes
 from inferloom.graph.sizes import Shape
 from inferloom.ops.base import Call, DependsOnDataError, Tensor, define, widened
+from inferloom.ops.composing import Wire, Writer, composes
+from inferloom.ops.pointwise import element_type
 
 _LITERALS = {"float": np.float32, "int": np.int64, "string": object}
 
@@ -44,6 +46,13 @@ def _range(call: Call, start: np.ndarray, limit: np.ndarray, delta: np.ndarray) 
         _range_length(call, start, limit, delta)[0] if start.dtype.kind == "i" else math.ceil((last - first) / step)
     )
     return (first + np.arange(max(length, 0)) * step).astype(start.dtype)
+
+
+@composes("EyeLike")
+def _eye(g: Writer, call: Call, x: Wire) -> Wire:
+    call.require(int(x.rank == 2), "its input has shape {}; expected a matrix", x.shape)
+    is_diagonal = g.Equal(g.Unsqueeze(g.positions(x.size(0)) + call["k"], [1]), g.positions(x.size(1)))
+    return is_diagonal.to(x.dtype if call["dtype"] is None else element_type(call["dtype"]))
 
 
 define("Constant", constant, lambda call: constant(call).shape)

@@ -141,7 +141,7 @@ def _tables(call: Call, forest: _Forest, dtype: np.dtype) -> tuple[np.ndarray, n
             first = forest.leaves + len(modes) + len(added)
             added += [(features[node], member, True, unequal, equal), (features[node], member, False, first, rest)]
             rest = first + 1
-        low[node] = high[node] = rest
+        low[node], high[node], splits[node] = rest, rest, 0
     if added:
         columns = zip((features, splits, is_strict, low, high), zip(*added, strict=True), strict=True)
         features, splits, is_strict, low, high = (np.append(*pair) for pair in columns)

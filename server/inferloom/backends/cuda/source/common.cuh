@@ -151,6 +151,7 @@ template <class T> DEVICE T where(bool condition, T a, T b) { return condition ?
 #define FROM_LIBRARY(name, function)                                                                                 \
   template <class... Rest> DEVICE float name(float x, Rest... rest) { return ::function##f(x, rest...); }            \
   template <class... Rest> DEVICE double name(double x, Rest... rest) { return ::function(x, rest...); }
+FROM_LIBRARY(atan, atan)
 FROM_LIBRARY(ceil, ceil)
 FROM_LIBRARY(cos, cos)
 FROM_LIBRARY(erf, erf)
@@ -158,6 +159,7 @@ FROM_LIBRARY(erfc, erfc)
 FROM_LIBRARY(exp, exp)
 FROM_LIBRARY(expm1, expm1)
 FROM_LIBRARY(floor, floor)
+FROM_LIBRARY(fmod, fmod)
 FROM_LIBRARY(log, log)
 FROM_LIBRARY(log1p, log1p)
 FROM_LIBRARY(multiply_add, fma)
