@@ -27,6 +27,7 @@ WINDOWS = [
     transposed("to one channel", "strides=[5]", "22,1,20", 1, "w"),
     transposed("padded to fit", 'strides=[2,2,1], auto_pad="SAME_LOWER"', "3,6,3,3,2", 6, "2,h,w"),
     Case("transposed convolution by an input", "y = ConvTranspose<strides=[2,2]>(x, k)", {"x": "float[n,5,h,w]", "k": "float[5,6,3,3]"}, IMAGES),
+    Case("wide depthwise convolution", "y = Conv<group=75, pads=[2,2,2,2]>(x, k)", {"x": "float[n,75,h,w]"}, IMAGES, {"k": "float[75,1,5,5]"}),
     Case("norm pools", each("LpPool<kernel_shape=[2,3], pads=[1,0,0,1]>|LpPool<kernel_shape=[2,2], p=3, strides=[2,2]>|GlobalLpPool<p=1>"), {"x": "float[n,3,h,w]"}, IMAGES),
     Case("where the maximum is", "y, i = MaxPool<kernel_shape=[3,2], pads=[1,1,1,0], strides=[2,1]>(x); z, j = MaxPool<kernel_shape=[2,2], storage_order=1>(x)", {"x": "int8[n,3,h,w]"}, IMAGES),
 ]  # fmt: skip
@@ -50,6 +51,7 @@ _AFFINE = {"s": "float[18]", "b": "float[18]"}
 NORMS = [
     Case("instance and group norm", each("InstanceNormalization|GroupNormalization<num_groups=3>", "x, s, b"), {"x": "float[n,18,h,w]"}, IMAGES, _AFFINE),
     Case("norms with adjacent channels", ADJACENT + each("InstanceNormalization|GroupNormalization<num_groups=2>", "c, s, b"), {"x": "float[n,3,w]"}, {"n": [1, 2, 1], "w": [5, 33, 1001]}, _AFFINE | {"mix": "float[18,3,1]"}),
+    Case("group norm as PyTorch exports it", ADJACENT + "g = Reshape(c, to); i = InstanceNormalization(g, s, b); back = Shape(c); y = Reshape(i, back)", {"x": "float[n,3,h,w]"}, IMAGES | {"n": [1, 3, 2, 1]}, {"mix": "float[20,3,1,1]", "to": [0, 4, -1], "s": "float[4]", "b": "float[4]"}),
     Case("root mean square norm", each("RMSNormalization|RMSNormalization<axis=1>", "x, s"), {"x": "float[m,3,37]"}, ROWS, {"s": "float[37]"}, opset=23),
     Case("unit length", each("LpNormalization|LpNormalization<p=1, axis=0>"), {"x": "float[m,n]"}, GRID),
     Case("local response", each("LRN<size=5, alpha=0.3>|LRN<size=3, beta=0.4, bias=2.0>"), {"x": "float[n,7,h,w]"}, IMAGES),
@@ -89,6 +91,7 @@ CONTRACTIONS = [
     einsum("iij,k->ji", "m,m,n", "3"),
     einsum("ij,kj->ik", "m,n", "4,n", type_="int64"),
     Case("short-time Fourier transform", "y = STFT(x, step, window)", {"x": "float[2,n,1]"}, {"n": [20, 24, 1003]}, {"step": 5, "window": "float[20]"}),
+    Case("transform of a signal without its last axis", "y = STFT(x, step, , length)", {"x": "float[1,n]"}, {"n": [50, 333]}, {"step": 7, "length": 50}),
     Case("transform of a complex signal", "y = STFT<onesided=0>(x, step, , length)", {"x": "float[1,n,2]"}, {"n": [8, 77]}, {"step": 3, "length": 8}),
 ]  # fmt: skip
 

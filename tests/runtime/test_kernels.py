@@ -72,11 +72,23 @@ def test_other_instruction_sets_compile(target):
 
 @pytest.mark.parametrize(
     ("operator", "relative", "absolute"),
-    [("Exp", 2e-7, 2e-45), ("Tanh", 3e-7, 0), ("Erf", 3e-7, 0), ("Sigmoid", 4e-7, 1e-38), ("Gelu", 3e-7, 1e-7)],
+    [
+        ("Exp", 2e-7, 2e-45),
+        ("Tanh", 3e-7, 0),
+        ("Erf", 3e-7, 0),
+        ("Sigmoid", 4e-7, 1e-38),
+        ("Gelu", 3e-7, 1e-7),
+        ("Log", 3e-7, 0),
+        ("Softplus", 5e-7, 2e-45),
+        ("Sin", 3e-7, 1e-9),
+        ("Cos", 3e-7, 1e-9),
+    ],
 )
 def test_polynomials_are_good_to_the_last_places(operator, relative, absolute):
     x = np.concatenate([np.linspace(-110, 88, 50001), np.linspace(-7, 7, 100001), np.geomspace(1e-30, 1, 1001)])
-    x = x.astype(np.float32)
+    x = np.concatenate([x, np.geomspace(1e-45, 1e38, 9001) if operator in ("Log", "Sin", "Cos") else []]).astype(
+        np.float32
+    )
     found = inferloom.load(build(f"y = {operator}(x)", {"x": "float[n]"}), backends=["cpu"]).run({"x": x})["y"]
     exact = reference(build(f"y = {operator}(x)", {"x": "double[n]"})).run({"x": x})["y"]
     np.testing.assert_allclose(found, exact, relative, absolute)

@@ -8,6 +8,7 @@ import pytest
 
 import inferloom
 from inferloom.backends.cpu.target import host
+from inferloom.ops.fourier import fourier
 from tests.runtime.harness import assert_close, assert_compiled, build, on_cpu, random_feeds, reference
 from tests.runtime.layer_cases import LAYERS
 
@@ -58,3 +59,14 @@ def test_shapes_that_depend_on_data_run_in_stages():
     requests = [random_feeds({"x": "float[m,n]"}, {"m": 3, "n": 20}), {"x": np.zeros((2, 2), np.float32)}]
     for results, feeds in zip(network.run_batch(requests), requests, strict=True):
         assert_close(results, {"y": np.where(feeds["x"] > 0, np.exp(feeds["x"]), feeds["x"])})
+
+
+def test_short_transforms_are_nearly_exact_and_put_phases_where_onnx_runtime_does():
+    for length in range(1, 42):
+        np.testing.assert_allclose(fourier(np.eye(length), np.dtype("float32")), np.fft.fft(np.eye(length)), 0, 3e-5)
+    model = build(
+        "y = STFT(x, step, window)", {"x": "float[1,n,1]"}, {"step": 5, "window": np.hanning(21)[:20].astype("f4")}
+    )
+    feeds = {"x": np.sin(np.arange(4000, dtype=np.float32) / 30).reshape(1, -1, 1)}
+    ours, theirs = (run(feeds)["y"][..., 1] > 0 for run in (on_cpu(host())(model).run, peer(model)))
+    assert (ours == theirs).mean() > 0.98

@@ -188,10 +188,13 @@ def ceiling_divide(a: Size, b: Size) -> Size:
 
 
 def scaled(size: Size, factor: float) -> Size:
-    """Rounds down the product in float32, as exporters expect: 300 scaled by the float32 nearest 1/300 is 1."""
+    """Rounds down the product in float32, as exporters expect: 10 scaled by the float32 just under 0.7 is 7."""
     numerator, denominator = factor.as_integer_ratio()
-    if 1 in (numerator, denominator):
-        return floor_divide(size * numerator, denominator)
+    if denominator == 1:
+        return size * numerator
+    divisor = round(1 / factor)
+    if divisor * factor >= 1 and factor == np.float32(1 / divisor):
+        return floor_divide(size, divisor)
     if isinstance(size, int):
         return _FUNCTIONS["scaled"](size, numerator, denominator)
     return _apply("scaled", (size, numerator, denominator), 0, bounds(size)[1] * (numerator // denominator + 1))

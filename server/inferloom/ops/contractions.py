@@ -8,6 +8,7 @@ import numpy as np
 from inferloom.graph import sizes
 from inferloom.graph.sizes import Shape, Size
 from inferloom.ops.base import Call, Tensor, define, widened
+from inferloom.ops.fourier import fourier
 from inferloom.ops.indexing import single
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
@@ -63,13 +64,14 @@ def _einsum(call: Call, *inputs: np.ndarray) -> np.ndarray:
     return np.asarray(np.einsum(*arguments, list(map(number, result)), optimize=True)).astype(inputs[0].dtype)
 
 
+def parts_of(signal: Tensor) -> Any:
+    """How many numbers make one sample. PyTorch's exporter leaves that axis out for a real signal."""
+    return (*signal.shape, 1)[2] if len(signal.shape) in (2, 3) else 0
+
+
 def framing(call: Call, signal: Tensor, step: Tensor, window: Tensor = None, length: Tensor = None) -> tuple[Any, Any]:
     """The distance between the frames of a transform, and their length."""
-    call.require(
-        int(len(signal.shape) == 3), "its signal has shape {}; expected [batch, samples, 1 or 2]", signal.shape
-    )
-    parts = signal.shape[2]
-    is_signal = sizes.either(sizes.equal(parts, 1), sizes.equal(parts, 2))
+    is_signal = sizes.either(sizes.equal(parts_of(signal), 1), sizes.equal(parts_of(signal), 2))
     call.require(is_signal, "its signal has shape {}; expected [batch, samples, 1 or 2]", signal.shape)
     single(call, step, "frame step")
     single(call, length, "frame length")
@@ -97,9 +99,9 @@ def _transform_shape(call: Call, signal: Tensor, *arguments: Tensor) -> Shape:
 def _transform(call: Call, signal: np.ndarray, step: np.ndarray, window: Any = None, length: Any = None) -> np.ndarray:
     hop, span = framing(call, signal, step, window, length)
     bins: Any = _transform_shape(call, signal, step, window, length)[2]
-    samples = signal.astype(np.float64) @ np.array([1, 1j])[: signal.shape[2]]
+    samples = np.atleast_3d(signal).astype(np.float64) @ np.array([1, 1j])[: parts_of(signal)]
     frames = np.lib.stride_tricks.sliding_window_view(samples, span, 1)[:, ::hop]
-    spectrum = np.fft.fft(frames if window is None else frames * window.astype(np.float64))[..., :bins]
+    spectrum = fourier(frames if window is None else frames * window.astype(np.float64), signal.dtype)[..., :bins]
     return np.stack([spectrum.real, spectrum.imag], -1).astype(signal.dtype)
 
 

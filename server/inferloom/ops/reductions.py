@@ -47,7 +47,7 @@ def _reduction(
         ):
             return None
         total = functools.reduce(on_pair, x.sizes)
-        return [total] if call["keepdims"] else total
+        return np.array([total], object) if call["keepdims"] else total
 
     define(name, compute, _reduced_shape, on_sizes)
 

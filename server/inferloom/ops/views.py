@@ -28,7 +28,9 @@ def _reshape(call: Call, x: Tensor, shape: Tensor) -> Shape:
     for axis, size in enumerate(asked):
         copies_zero = not call.get("allowzero")
         original = x.shape[axis] if axis < len(x.shape) else -2
-        if isinstance(size, int) or any(each.low < 0 for each in sizes.symbols_of([size])):
+        if isinstance(size, int) or (
+            sizes.bounds(size)[0] < 0 and any(each.low < 0 for each in sizes.symbols_of([size]))
+        ):
             size = sizes.choose(sizes.equal(size, 0), original, size) if copies_zero else size
             call.require(sizes.at_most(-1, size), *problem)
             is_free.append(sizes.equal(size, -1))

@@ -8,9 +8,11 @@ from inferloom.passes import (
     infer_shapes,
     keep_integers,
     narrow_rows,
+    open_batch_norm,
     prune,
     recognise_attention,
     recognise_gelu,
+    recognise_group_norm,
     recognise_layer_norm,
     skip_reshapes,
 )
@@ -23,9 +25,11 @@ __all__ = [
     "infer_shapes",
     "keep_integers",
     "narrow_rows",
+    "open_batch_norm",
     "prune",
     "recognise_attention",
     "recognise_gelu",
+    "recognise_group_norm",
     "recognise_layer_norm",
     "skip_reshapes",
 ]

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from inferloom.backends.cpu.abi import Request
-from inferloom.backends.cpu.builder import I32, I64, Function, Integer, Value
+from inferloom.backends.cpu.builder import I32, I64, POINTER, Function, Integer, Value
 from inferloom.backends.cpu.functions import FUNCTIONS, across, packed, stored_type, type_of, unpacked
 from inferloom.backends.lowering import terms
 from inferloom.backends.lowering.binding import Address
@@ -19,7 +19,8 @@ from inferloom.backends.lowering.terms import Load, Reduce, Term
 from inferloom.graph import sizes
 from inferloom.graph.sizes import Size
 
-_MOST_UNROLLED = 25
+_MOST_UNROLLED = 9
+MOST_LANES = 64
 # An axis shorter than this is not worth a vector.
 SHORTEST_VECTOR = 5
 
@@ -153,14 +154,21 @@ class Place:
         guard, shift = (None if term is None else self.value(term) for term in (access.guard, access.shift))
         if self.vector_axis not in access.axes:
             pointer = self.address(access).at(0 if shift is None else shift, type_)
-            if guard is None:
-                return pointer.load(type_)
-            return code.select(guard, code.select(guard, pointer, self.request.table).load(type_), 0)
-        mask = self._masked(guard)
+            return (pointer if guard is None else code.select(guard, pointer, self._zeros())).load(type_)
         result = code.variable(0, type_.by(self.lanes))
         for pointers in self._pointers(access, shift):
-            result.value = pointers.load(type_.by(self.lanes), mask)
+            if guard is not None and guard.type.lanes == pointers.type.lanes == 1:
+                # A masked load takes hundreds of cycles where it points at a page that is not there.
+                result.value = code.select(guard, pointers, self._zeros()).load(type_.by(self.lanes), self.mask)
+            else:
+                result.value = pointers.load(type_.by(self.lanes), self._masked(guard))
         return result.value
+
+    def _zeros(self) -> Value:
+        self.code.module.declarations["zeros"] = (
+            f"@zeros = private constant [{MOST_LANES} x i64] zeroinitializer, align 64"
+        )
+        return Value(self.code, POINTER, "@zeros")
 
     def _pointers(self, access: Load, shift: Value | None) -> Iterator[Value]:
         """One pointer where the lanes are adjacent, else one per lane. For a stride that may be 1, each in a branch."""

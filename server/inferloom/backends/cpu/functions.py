@@ -4,13 +4,14 @@ In float32 the common ones are polynomials, fitted for the least largest error, 
 place. The rest, and all of float64, call the C library lane by lane.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from inferloom.backends.cpu.builder import BYTE, F32, I32, Type, Value
+from inferloom.backends.cpu.builder import BYTE, F32, F64, I32, Type, Value
 
 # (e^r - 1 - r) / r^2 for |r| <= ln(2) / 2.
 _EXP = (0.499999935, 0.166665207, 0.0416683873, 0.00836870986, 0.00138146155)
@@ -25,6 +26,10 @@ _TAIL_END = 6.0
 # erf(x) / x for |x| <= 1, and tanh(x) / x for |x| <= 0.6, in powers of x^2.
 _ERF = (1.12837917, -0.376126271, 0.112836002, -0.0268544447, 0.00518953549, -0.000802084246, 7.88912313e-05)
 _TANH = (1.0, -0.333332851, 0.133317295, -0.0537718475, 0.0207635884, -0.00586321965)
+# The series of sin(x) / x and of 2 atanh(x) / x, in powers of x^2.
+_SIN = tuple((-1) ** term / math.factorial(2 * term + 1) for term in range(7))
+_ATANH = tuple(2 / (2 * term + 1) for term in range(5))
+_FARTHEST_WAVE = 2.0**20
 # Adding this leaves a small float32's nearest integer in the low bits of the sum.
 _ROUNDER = 1.5 * 2**23
 # ln(2) in two parts, the first so short that its multiples are exact.
@@ -127,6 +132,40 @@ def _tanh(x: Value) -> Value:
     return x.function.select(size < 0.6, x * _polynomial(x * x, _TANH), far)
 
 
+def _log(x: Value) -> Value:
+    code = x.function
+    is_tiny = x < 2.0**-126
+    bits = code.select(is_tiny, x * 2.0**24, x).viewed(I32)
+    # x = m * 2^exponent with m between the square roots of 1/2 and 2, and ln m = 2 atanh((m - 1) / (m + 1)).
+    exponent = (bits - int(np.float32(math.sqrt(0.5)).view(np.int32))) >> 23
+    m = (bits - (exponent << 23)).viewed(F32)
+    s = (m - 1.0) / (m + 1.0)
+    whole = code.select(is_tiny, exponent - 24, exponent).to(F32)
+    result = code.multiply_add(whole, _LN2_HIGH, code.multiply_add(whole, _LN2_LOW, s * _polynomial(s * s, _ATANH)))
+    special = code.select(x < 0.0, math.nan, code.select(x.equals(0.0), -math.inf, x))
+    return code.select((x > 0.0) & (x < math.inf), result, special)
+
+
+def _log1p(x: Value) -> Value:
+    """The logarithm of the rounded sum, corrected for the rounding."""
+    total = x + 1.0
+    return x.function.select(total.equals(1.0) | x.equals(math.inf), x, _log(total) * (x / (total - 1.0)))
+
+
+def _wave(name: str, x: Value) -> Value:
+    """A sine or cosine, as the sine of the distance to its nearest zero."""
+    code = x.function
+    shifted = code.multiply_add(x, 1 / math.pi, 0.5) + _ROUNDER if name == "cos" else x * (1 / math.pi) + _ROUNDER
+    turns = shifted - _ROUNDER - (0.5 if name == "cos" else 0.0)
+    rest = code.multiply_add(turns.to(F64), -math.pi, x.to(F64)).to(F32)
+    size = rest * _polynomial(rest * rest, _SIN)
+    result = code.variable((size.viewed(I32) ^ (shifted.viewed(I32) << 31)).viewed(F32))
+    is_far = _absolute(x) > _FARTHEST_WAVE
+    with code.when(code.any(is_far)):
+        result.value = code.select(is_far, _library(name, x), result.value)
+    return result.value
+
+
 def _library(name: str, *operands: Value) -> Value:
     code = operands[0].function
     operands = tuple(code.alike(*operands))
@@ -181,7 +220,10 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "where": lambda condition, a, b: condition.function.select(condition, a, b),
     "round": _intrinsic("rint"),
     **{name: _intrinsic(name) for name in ("ceil", "floor", "sqrt")},
-    **{name: _transcendental(name) for name in ("atan", "cos", "expm1", "fmod", "log", "log1p", "pow", "sin")},
+    **{name: _transcendental(name) for name in ("atan", "expm1", "fmod", "pow")},
+    **{name: _transcendental(name, functools.partial(_wave, name)) for name in ("cos", "sin")},
+    "log": _transcendental("log", _log),
+    "log1p": _transcendental("log1p", _log1p),
     "exp": _transcendental("exp", _exp),
     "erf": _transcendental("erf", _erf),
     "tanh": _transcendental("tanh", _tanh),

@@ -14,7 +14,7 @@ from inferloom.backends.cpu.builder import divide_up
 from inferloom.backends.cpu.elements import SHORTEST_VECTOR, Place, axis_to_vectorise
 from inferloom.backends.cpu.target import Target
 from inferloom.backends.lowering.launches import Launch, Sweep
-from inferloom.backends.lowering.terms import Reduce, Term, load, merged, walk
+from inferloom.backends.lowering.terms import Load, Reduce, Term, load, merged, walk
 from inferloom.graph import sizes
 from inferloom.graph.sizes import Size
 
@@ -25,11 +25,12 @@ _SHORT_LINE = 1024
 
 
 def loop_kernel(launch: Launch, target: Target) -> Kernel:
-    generator, lanes = Generator(target), target.lanes()
+    generator = Generator(target)
     term, destination = launch.term, load(launch.target)
     reductions = _reductions(term)
     extents = merged(launch.extents, [term, destination])
     fastest, vector_axis = next(reversed(extents), -1), _vector_axis(extents, term)
+    lanes = target.lanes() * _registers(extents, term, vector_axis, target)
     inner = {axis: size for axis, size in extents.items() if any(axis not in each.axes for each in reductions)}
     if isinstance(size := extents.get(fastest), int):
         lines = sizes.product(extents.values()) if inner else sizes.product(list(extents.values())[:-1])
@@ -88,6 +89,20 @@ def _vector_axis(extents: Mapping[int, Size], term: Term) -> int | None:
         return None
     is_taken = any(fastest in each.axes and axis_to_vectorise(each) is not None for each in _reductions(term))
     return None if is_taken else fastest
+
+
+def _registers(extents: Mapping[int, Size], term: Term, axis: int | None, target: Target) -> int:
+    """How many make one vector. A reduction is a chain of steps that wait for each other, so several run abreast."""
+    reductions = _reductions(term)
+    if axis is None or not isinstance(size := extents[axis], int) or not reductions:
+        return 1
+    loads = [each for each in walk(term) if isinstance(each, Load) and axis in each.axes]
+    is_adjacent = all(
+        each.strides.get(axis) == 1 and not any(axis in part.axes for part in each.parts) for each in loads
+    )
+    if not is_adjacent or any(axis not in each.axes or each.dtype.itemsize > 4 for each in reductions):
+        return 1
+    return 4 if size > 3 * target.lanes() else 2 if size > target.lanes() else 1
 
 
 def _work(extents: Mapping[int, Size], term: Term) -> Size:

@@ -14,7 +14,8 @@ from inferloom.backends.lowering.views import View
 from inferloom.graph import sizes
 from inferloom.graph.sizes import Size
 from inferloom.ops.base import Call
-from inferloom.ops.contractions import equation, framing
+from inferloom.ops.contractions import equation, framing, parts_of
+from inferloom.ops.fourier import fourier
 
 # The matrix of a transform grows with the square of this.
 _LONGEST_FRAME = 2048
@@ -93,7 +94,7 @@ def _einsum(site: Site) -> View:
 
 def _transform_refusal(call: Call, signal: Any, *arguments: Any) -> str | None:
     span = framing(call, signal, *arguments)[1]
-    if not isinstance(span, int) or not isinstance(signal.shape[2], int):
+    if not isinstance(span, int) or not isinstance(parts_of(signal), int):
         return "the length of its frames, or whether they are complex, depends on the request"
     return f"its frames are longer than {_LONGEST_FRAME}" if span > _LONGEST_FRAME else None
 
@@ -102,14 +103,14 @@ def _transform_refusal(call: Call, signal: Any, *arguments: Any) -> str | None:
 def _transform(site: Site) -> View:
     signal, (hop, span), dtype = site.view(0), framing(site.call, *site.inputs), working_type(site.dtype)
     batch, count, bins, _ = site.shape
-    parts: Any = signal.shape[2]
-    first, second, third = signal.strides
+    parts = parts_of(signal)
+    first, second, third = (*signal.strides, 1)[:3]
     frames = View(signal.buffer, (batch, count, span, parts), (first, second * hop, second, third), signal.offset)
     if site.has(2):
         frames = site.store(View.dense(dtype, frames.shape), load(frames) * load(site.view(2), [2]), "window")
-    waves = np.fft.fft(np.eye(span))[:, None, : sizes.typical(bins)] * np.array([[1], [1j]])[:parts]
+    waves = fourier(np.eye(span), site.dtype)[:, None, : sizes.typical(bins)] * np.array([[1], [1j]])[:parts]
     matrix = np.stack([waves.real, waves.imag], -1).astype(dtype).reshape(1, span * parts, -1)
     rows = site.reshaped(frames, (batch, count, span * parts))
     return site.reshaped(
-        multiplied(site, rows, View.of(matrix, ("Fourier", dtype.name, parts)), site.dtype), site.shape
+        multiplied(site, rows, View.of(matrix, ("Fourier", site.dtype.name, parts)), site.dtype), site.shape
     )

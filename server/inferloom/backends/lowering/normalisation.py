@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from inferloom.backends.lowering.base import Formula, Kind, Site, lowers
 from inferloom.backends.lowering.reductions import Along, lp_norm, partial_totals
 from inferloom.backends.lowering.terms import (
@@ -118,8 +116,4 @@ def _batch_normalisation(site: Site) -> Formula:
     channel = [1 if len(site.shape) > 1 else None]
     scale, bias, mean, variance = (load(view, channel).to(x.dtype) for view in views)
     factor = scale / apply("sqrt", variance + site.call["epsilon"])
-    if all(each.constant is not None for each in site.inputs[1:]):
-        with np.errstate(all="ignore"):
-            array = views[0].array().astype(float) / np.sqrt(views[3].array().astype(float) + site.call["epsilon"])
-        factor = load(View.of(array.astype(x.dtype), None), channel)
     return Formula((x - mean) * factor + bias, site.view(0).order)
