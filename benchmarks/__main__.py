@@ -2,6 +2,7 @@
 
 import argparse
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from rich import box
@@ -36,6 +37,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def show(section: Section, settings: Settings, console: Console) -> None:
     console.print(f"\n{section.title}", style="bold")
+    settings = replace(settings, networks=[name for name in settings.networks if name in section.networks])
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     # Redrawn only between measurements: a refreshing thread would compete with them.
     with Live(table, console=console, auto_refresh=False, transient=True) as live:
@@ -53,7 +55,8 @@ def show(section: Section, settings: Settings, console: Console) -> None:
 def main() -> None:
     arguments = parse_arguments()
     for name in arguments.networks:
-        networks.path(name)
+        if any(name in SECTIONS[section].networks for section in arguments.sections):
+            networks.path(name)
 
     console = Console(highlight=False)
     console.print(machine.describe())

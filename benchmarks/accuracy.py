@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 FP32_TOLERANCE = 1e-4
+TOKEN_COSINE = 0.97
 
 Answer = Mapping[str, np.ndarray]
 
@@ -13,18 +14,49 @@ class MismatchError(AssertionError):
     """Two answers that should agree do not."""
 
 
-def require_close(actual: Answer, expected: Answer) -> float:
+def require_close(actual: Answer, expected: Answer, tolerance: float = FP32_TOLERANCE) -> float:
     """Checks every expected output, and returns the worst error: a difference over the output's largest magnitude."""
     worst = 0.0
     for name, wanted in expected.items():
         _require_same_type(name, actual[name], wanted)
         error = float(np.abs(actual[name] - wanted).max() / np.abs(wanted).max())
-        if not error < FP32_TOLERANCE:  # written so that NaN fails
+        if not error < tolerance:  # written so that NaN fails
             raise MismatchError(
-                f"output {name!r} is off by {error:.1e} of its largest magnitude; expected under {FP32_TOLERANCE:.0e}"
+                f"output {name!r} is off by {error:.1e} of its largest magnitude; expected under {tolerance:.0e}"
             )
         worst = max(worst, error)
     return worst
+
+
+def require_same_directions(actual: Answer, expected: Answer) -> float:
+    """For quantised embeddings. Returns the lowest cosine between a token's vector and the expected one."""
+    lowest = 1.0
+    for name, wanted in expected.items():
+        _require_same_type(name, found := actual[name], wanted)
+        cosine = float(
+            ((found * wanted).sum(-1) / np.linalg.norm(found, axis=-1) / np.linalg.norm(wanted, axis=-1)).min()
+        )
+        if not cosine >= TOKEN_COSINE:
+            raise MismatchError(f"a token of output {name!r} has a cosine of {cosine:.3f}; expected {TOKEN_COSINE}")
+        lowest = min(lowest, cosine)
+    return lowest
+
+
+def require_same_sound(actual: Answer, expected: Answer, other: Answer) -> float:
+    """For audio whose phase drifts. Returns the distance between spectrograms, over that of `other`, a right answer."""
+    worst = 0.0
+    for name, wanted in expected.items():
+        _require_same_type(name, actual[name], wanted)
+        ours, theirs = (np.linalg.norm(_spectrogram(each[name]) - _spectrogram(wanted)) for each in (actual, other))
+        if not ours <= 2 * theirs:
+            raise MismatchError(f"output {name!r} is {ours:.3g} from the spectrogram; expected under {2 * theirs:.3g}")
+        worst = max(worst, float(ours / theirs))
+    return worst
+
+
+def _spectrogram(samples: np.ndarray) -> np.ndarray:
+    frames = np.lib.stride_tricks.sliding_window_view(samples.ravel(), 1024)[::256]
+    return np.abs(np.fft.rfft(frames * np.hanning(1024)))
 
 
 def require_same_bits(batched: Sequence[Answer | Exception], solo: Sequence[Answer]) -> None:

@@ -1,6 +1,9 @@
 """Seeded inputs for the networks: the same arguments always give the same arrays."""
 
+from pathlib import Path
+
 import numpy as np
+from PIL import Image, ImageDraw
 
 Tensors = dict[str, np.ndarray]
 
@@ -31,3 +34,46 @@ def sentences(count: int, *, seed: int = 0) -> list[Tensors]:
     density = np.exp(-0.5 * (np.log(lengths / 18) / 0.5) ** 2) / lengths
     chosen = np.random.default_rng(seed).choice(lengths, count, replace=False, p=density / density.sum())
     return [text(1, int(length), seed=seed + index) for index, length in enumerate(chosen)]
+
+
+def noise(name: str, *shape: int, seed: int = 0) -> Tensors:
+    return {name: np.random.default_rng(seed).standard_normal(shape, dtype=np.float32)}
+
+
+def decoding(batch: int, length: int, past: int, *, seed: int = 0) -> Tensors:
+    """New tokens for DistilGPT-2, after `past` that are in its cache."""
+    random = np.random.default_rng(seed)
+    feeds = {
+        "input_ids": random.integers(0, 50257, (batch, length)),
+        "attention_mask": np.ones((batch, past + length), np.int64),
+        "position_ids": np.tile(np.arange(past, past + length), (batch, 1)),
+    }
+    names = (f"past.{layer}.{part}" for layer in range(6) for part in ("key", "value"))
+    return feeds | {name: random.standard_normal((batch, 12, past, 64), dtype=np.float32) for name in names}
+
+
+def piper_phonemes(count: int, *, seed: int = 0) -> Tensors:
+    """Letters between Piper's start and end marks, with a gap after each. With no noise, every run is the same."""
+    ids = np.zeros(2 * count + 3, np.int64)
+    ids[::2] = [1, *np.random.default_rng(seed).integers(14, 39, count), 2]
+    return {"input": ids[None], "input_lengths": np.array([len(ids)]), "scales": np.array([0, 1, 0], np.float32)}
+
+
+def kokoro_phonemes(count: int, *, seed: int = 0) -> Tensors:
+    """Letters between Kokoro's end marks, and one of its voices."""
+    ids = np.array([[0, *np.random.default_rng(seed).integers(50, 69, count), 0]])
+    style = np.loadtxt(Path(__file__).with_name("kokoro_voice.txt"), np.float32).reshape(1, 256)
+    return {"input_ids": ids, "style": style, "speed": np.ones(1, np.float32)}
+
+
+def written_lines(height: int, width: int) -> Tensors:
+    """Black text on white, scaled to between -1 and 1, for the OCR networks."""
+    page = Image.new("RGB", (width, height), "white")
+    lines = "\n".join(f"{number} quick brown foxes jump over the lazy dog" for number in range(2, 2 + height // 40))
+    ImageDraw.Draw(page).multiline_text((4, 4), lines, "black", font_size=28, spacing=14)
+    return {"x": (np.asarray(page, np.float32) / 127.5 - 1).transpose(2, 0, 1)[None].copy()}
+
+
+def file_bytes(batch: int, *, seed: int = 0) -> Tensors:
+    """The first and last kilobyte of some files, for Magika."""
+    return {"bytes": np.random.default_rng(seed).integers(32, 127, (batch, 2048), np.int32)}

@@ -11,10 +11,12 @@ from benchmarks.inputs import Tensors
 Run = Callable[[Tensors], Tensors]
 
 
-def onnx_runtime(file: Path, threads: int) -> Run:
+def onnx_runtime(file: Path, threads: int, optimise: bool = True) -> Run:
     """ONNX Runtime on the CPU, with its default settings, which turn on every graph optimisation."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
+    if not optimise:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
     return lambda inputs: dict(zip(names, session.run(names, inputs), strict=True))

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from benchmarks.networks import CORE
 from benchmarks.settings import Settings
 
 Row = dict[str, str]
@@ -16,6 +17,8 @@ class Section:
     title: str
     note: str
     measure: Callable[[Settings], Iterator[Row]]
+    # The networks that it can measure.
+    networks: tuple[str, ...] = CORE
 
 
 def milliseconds(seconds: float) -> str:

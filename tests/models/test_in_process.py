@@ -13,7 +13,7 @@ def load(name, **options):
     return inferloom.load(networks.path(name), backends=["cpu", "reference"], **options)
 
 
-@pytest.mark.parametrize("name", networks.NAMES)
+@pytest.mark.parametrize("name", networks.CORE)
 def test_no_step_is_on_the_reference_back_end(name):
     steps = load(name).steps
     assert steps
