@@ -8,6 +8,9 @@ lint:
     - COMMENT_MESSAGE
     - COMMENT_RPC
     - COMMENT_SERVICE
+  # Its names are another protocol's.
+  ignore:
+    - proto/inference
 breaking:
   use:
     - FILE

@@ -9,18 +9,23 @@ from pathlib import Path
 
 PROTO = Path(__file__).resolve().parent
 STUBS = PROTO.parent / "client" / "inferloom_client" / "v1"
+OPEN_INFERENCE = Path("inference/open_inference.proto")
 
 
 def generate() -> dict[str, str]:
     """The text of each stub, by file name."""
     sources = sorted(path.relative_to(PROTO) for path in PROTO.rglob("*.proto"))
     services = [source for source in sources if re.search(r"^service ", (PROTO / source).read_text(), re.MULTILINE)]
+    services.remove(OPEN_INFERENCE)
     mypy_plugin = Path(sys.executable).with_name("protoc-gen-mypy")
     protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{PROTO}", f"--plugin={mypy_plugin}"]
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run([*protoc, f"--python_out={folder}", f"--mypy_out=quiet:{folder}", *sources], check=True)
         subprocess.run([*protoc, f"--grpc_python_out={folder}", *services], check=True)
-        return {path.name: _move_to_client(path.read_text()) for path in Path(folder).rglob("*_pb2*")}
+        stubs = {path.name: _move_to_client(path.read_text()) for path in Path(folder).rglob("*_pb2*")}
+    # tritonclient and kserve define the same names, and protobuf's default pool takes each name once.
+    name = f"{OPEN_INFERENCE.stem}_pb2.py"
+    return stubs | {name: stubs[name].replace("_descriptor_pool.Default()", "_descriptor_pool.DescriptorPool()")}
 
 
 def _move_to_client(stub: str) -> str:

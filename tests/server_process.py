@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from socket import create_server
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -78,6 +79,12 @@ def serve(
                 process.wait(60)
             finally:
                 process.kill()
+
+
+def free_port() -> int:
+    """For a program that cannot pick one and say which."""
+    with create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def _wait_until_ready(process: subprocess.Popen[bytes], log_file: Path) -> tuple[str, ...]:

@@ -125,6 +125,26 @@ def _serialize_descriptor(descriptor: TensorDescriptor) -> bytes:
     return tensor_pb2.Tensor(tensor_descriptor=write_descriptor(descriptor)).SerializeToString()
 
 
+def carve_repeated(buffer: bytes, number: int) -> tuple[bytes, list[Payload]] | None:
+    """A large message without one of its repeated bytes fields, and views of that. None leaves the job to protobuf."""
+    if len(buffer) <= _SMALL_MESSAGE_BYTES:
+        return None
+    view = memoryview(buffer)
+    kept: list[Payload] = []
+    payloads: list[Payload] = []
+    try:
+        for count, field in enumerate(framing.fields(buffer, 0, len(buffer))):
+            if count == _MAX_FIELDS_SEARCHED:
+                return None
+            if field.number == number and field.delimited:
+                payloads.append(view[field.value : field.end])
+            else:
+                kept.append(view[field.start : field.end])
+    except ValueError:
+        return None
+    return b"".join(kept), payloads
+
+
 def _carve(buffer: bytes, number: int) -> tuple[bytes, list[Payload]] | None:
     """The message without its tensors' data, and views of that data. None leaves the whole job to protobuf."""
     view, allowance = memoryview(buffer), _MAX_FIELDS_SEARCHED
@@ -179,9 +199,14 @@ def _read_tensor(message: tensor_pb2.Tensor, payload: Payload) -> Tensor:
             f"{signature(descriptor)}{layout} takes {descriptor.size_in_bytes} bytes, but {len(payload)} came"
         )
     array = np.frombuffer(payload, descriptor.data_type).reshape(shape)
-    if array.dtype == np.bool_ and (largest := array.view(np.uint8).max(initial=0)) > 1:
-        raise ValueError(f"a bool is the byte 0 or 1, not {largest}")
+    if array.dtype == np.bool_:
+        check_bools(array)
     return Tensor(descriptor, array)
+
+
+def check_bools(array: np.ndarray) -> None:
+    if (largest := array.view(np.uint8).max(initial=0)) > 1:
+        raise ValueError(f"a bool is the byte 0 or 1, not {largest}")
 
 
 @lru_cache(maxsize=4096)

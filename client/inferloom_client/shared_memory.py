@@ -34,7 +34,9 @@ def read_shared(key: bytes, tensors: Sequence[tensor_pb2.Tensor], payloads: Sequ
     """`payloads`, with a private, writable copy for each tensor that lies in the region. Raises OSError."""
     with _opened(key) as descriptor:
         return [
-            _read(descriptor, tensor.shared) if tensor.HasField("shared") else payload
+            read_range(descriptor, tensor.shared.offset, tensor.shared.size_in_bytes)
+            if tensor.HasField("shared")
+            else payload
             for tensor, payload in zip(tensors, payloads, strict=True)
         ]
 
@@ -49,37 +51,48 @@ class Writer:
     def __call__(self, data: memoryview) -> tensor_pb2.SharedRange | None:
         if len(data) < SMALLEST_SHARED_BYTES:
             return None
-        place, done = tensor_pb2.SharedRange(offset=self.written, size_in_bytes=len(data)), 0
+        place = tensor_pb2.SharedRange(offset=self.written, size_in_bytes=len(data))
         try:
             with _opened(self._key) as descriptor:
-                while done < len(data):
-                    done += os.pwrite(descriptor, data[done:], place.offset + done)
+                write_range(descriptor, place.offset, data)
         except OSError:
             return None
-        self.written += done
+        self.written += len(data)
         return place
+
+
+def open_region(path: Path) -> int:
+    """Anyone may put a link or a pipe in /dev/shm, and neither may lead the server to another file."""
+    descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
+    status = os.fstat(descriptor)
+    if not stat.S_ISREG(status.st_mode) or status.st_nlink > 1:
+        os.close(descriptor)
+        raise OSError(errno.EINVAL, "it is not a plain file")
+    return descriptor
+
+
+def read_range(descriptor: int, offset: int, size: int) -> memoryview:
+    too_short = f"it ends before byte {offset + size}"
+    if offset + size > os.fstat(descriptor).st_size:
+        raise OSError(errno.EINVAL, too_short)
+    data, done = np.empty(size, np.uint8).data, 0
+    while done < size:
+        if not (count := os.preadv(descriptor, [data[done:]], offset + done)):
+            raise OSError(errno.EINVAL, too_short)
+        done += count
+    return data
+
+
+def write_range(descriptor: int, offset: int, data: Payload) -> None:
+    done = 0
+    while done < len(data):
+        done += os.pwrite(descriptor, data[done:], offset + done)
 
 
 @contextlib.contextmanager
 def _opened(key: bytes) -> Iterator[int]:
-    """Anyone may put a link or a pipe in /dev/shm, and neither may lead the server to another file."""
-    descriptor = os.open(region_path(key), os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
+    descriptor = open_region(region_path(key))
     try:
-        status = os.fstat(descriptor)
-        if not stat.S_ISREG(status.st_mode) or status.st_nlink > 1:
-            raise OSError(errno.EINVAL, "it is not a plain file")
         yield descriptor
     finally:
         os.close(descriptor)
-
-
-def _read(descriptor: int, place: tensor_pb2.SharedRange) -> memoryview:
-    too_short = f"it ends before byte {place.offset + place.size_in_bytes}"
-    if place.offset + place.size_in_bytes > os.fstat(descriptor).st_size:
-        raise OSError(errno.EINVAL, too_short)
-    data, done = np.empty(place.size_in_bytes, np.uint8).data, 0
-    while done < len(data):
-        if not (count := os.preadv(descriptor, [data[done:]], place.offset + done)):
-            raise OSError(errno.EINVAL, too_short)
-        done += count
-    return data

@@ -17,6 +17,7 @@ from inferloom.errors import UnavailableError
 from inferloom.rpc.access import Access
 from inferloom.rpc.inference import InferenceService
 from inferloom.rpc.network import NetworkService
+from inferloom.rpc.open.service import OpenService
 from inferloom.rpc.requests import Requests
 from inferloom.rpc.server import Listener, Server, Service, join_address
 from inferloom.rpc.streams import Streams
@@ -45,6 +46,7 @@ class Settings:
     memory_limit: int | None
     keep_uploads: Path | None
     watch_interval: float | None
+    drain_delay: float
     drain_timeout: float
     log_format: logs.Format
     log_requests: bool
@@ -66,7 +68,7 @@ async def _serve(settings: Settings) -> None:
     metrics, store = Metrics(), UploadStore(settings.keep_uploads)
     repository = Repository(Loader(settings.models), settings.memory_limit, metrics)
     catalogue = Catalogue(settings.places, repository)
-    server = _assemble(settings, repository, store, metrics)
+    server = _assemble(settings, repository, catalogue, store, metrics)
     metrics_address = partial(join_address, settings.listener.host)
 
     async with AsyncExitStack() as stack:
@@ -98,19 +100,25 @@ async def _serve(settings: Settings) -> None:
                 await asyncio.Future()
         finally:
             _log.info("Stopping")
+            repository.mark_leaving()
+            await server.fail_health()
+            await asyncio.sleep(settings.drain_delay)
             await server.drain(settings.drain_timeout)
 
 
-def _assemble(settings: Settings, repository: Repository, store: UploadStore, metrics: Metrics) -> Server:
+def _assemble(
+    settings: Settings, repository: Repository, catalogue: Catalogue, store: UploadStore, metrics: Metrics
+) -> Server:
     stopping, batching = asyncio.Event(), settings.models.batching
     admission = Admission(settings.requests, metrics, settings.log_requests)
     uploads = Uploads(store, repository, settings.max_upload_bytes, evicted=settings.memory_limit is not None)
     requests = Requests(repository, settings.access, admission)
     # A stream may have one batch running and the next one waiting, but cannot fill a queue by itself.
-    streams = Streams(requests, admission, min(2 * batching.max_batch, batching.max_queue), stopping)
+    streams = Streams(admission, min(2 * batching.max_batch, batching.max_queue), stopping)
     services: list[Service] = [
         InferenceService(repository, uploads, settings.access, requests, streams),
         NetworkService(repository, settings.access, admission, stopping),
+        OpenService(repository, catalogue, uploads, settings.access, admission, streams),
     ]
     return Server(services, settings.requests.max_message_bytes, stopping)
 

@@ -51,6 +51,14 @@ class Batching:
 
 
 @dataclass(frozen=True)
+class Sequencing:
+    max_sequences: Annotated[int, flag("--max-sequences", "The most sequences open on one model.", min=1)] = 1024
+    sequence_timeout: Annotated[
+        float, flag("--sequence-timeout", "Seconds after which an idle sequence is closed.", min=0, max=1e9)
+    ] = 60
+
+
+@dataclass(frozen=True)
 class LifeCycle:
     watch: Annotated[bool, flag("--watch", "Follow changes to the served files and folders.")] = False
     watch_interval: Annotated[float, flag("--watch-interval", "Seconds between looks at them.", min=0.01)] = 2
@@ -60,6 +68,10 @@ class LifeCycle:
     keep_uploads: Annotated[
         Path | None, flag("--keep-uploads", "Serve this folder too, and keep uploads in it.", metavar="FOLDER")
     ] = None
+    drain_delay: Annotated[
+        float,
+        flag("--drain-delay", "Seconds to go on serving after SIGTERM, while a balancer learns of it.", min=0, max=1e6),
+    ] = 0
     drain_timeout: Annotated[
         float, flag("--drain-timeout", "Seconds that accepted calls get to finish after SIGTERM.", min=0, max=1e6)
     ] = 25
@@ -123,6 +135,7 @@ def serve(
     listening: Listening,
     computing: Computing,
     batching: Batching,
+    sequencing: Sequencing,
     life: LifeCycle,
     allowed: Permissions,
     wire: WireLimits,
@@ -154,6 +167,7 @@ def serve(
     from inferloom.runtime import Options
     from inferloom.serving.admission import RequestLimits
     from inferloom.serving.batching import BatchLimits
+    from inferloom.serving.sequences import SequenceLimits
     from inferloom.serving.settings import ModelSettings
 
     listener = Listener(
@@ -177,12 +191,13 @@ def serve(
         access=Access(
             listener.is_local, token, admin_token, tuple(folders), allowed.allow_hub, allowed.allow_shared_memory
         ),
-        models=ModelSettings(options, BatchLimits(**asdict(batching))),
+        models=ModelSettings(options, BatchLimits(**asdict(batching)), SequenceLimits(**asdict(sequencing))),
         requests=RequestLimits(min(wire.max_message_bytes, MAX_MESSAGE_BYTES), wire.max_queued_bytes, wire.max_streams),
         max_upload_bytes=wire.max_upload_bytes,
         memory_limit=life.memory_limit,
         keep_uploads=kept,
         watch_interval=life.watch_interval if life.watch else None,
+        drain_delay=life.drain_delay,
         drain_timeout=life.drain_timeout,
         log_format=log_format,
         log_requests=log_requests,

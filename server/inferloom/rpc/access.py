@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from inferloom.errors import FailedPreconditionError, PermissionDeniedError, UnauthenticatedError
+from inferloom.serving.model import Model
 from inferloom.serving.sources import HubFile
 
 Metadata = Iterable[tuple[str, str | bytes]]
@@ -57,6 +58,12 @@ class Access:
         if _matches(given, self.token):
             raise PermissionDeniedError(f"{action} needs the admin token, not the ordinary one")
         raise UnauthenticatedError(f"{action} needs the admin token" + (", and this one is wrong" if given else ""))
+
+    def require_outputs(self, metadata: Metadata, model: Model, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in model.outputs:
+                action = f"{model.name}: {name!r} is not among the outputs ({', '.join(model.outputs)}), and "
+                return self.require_manage(metadata, action + "reading an inner tensor")
 
     def require_shared_memory(self, metadata: Metadata) -> None:
         """A failed precondition, so that a client sends the request again without it."""

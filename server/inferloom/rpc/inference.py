@@ -138,7 +138,7 @@ class InferenceService:
 
     async def _infer_stream(self, buffers: AsyncIterator[bytes], context: Context) -> None:
         self._access.require_use(metadata_of(context))
-        await self._streams.serve(buffers, context)
+        await self._streams.serve(buffers, context, self._requests.answer_on_stream)
 
 
 async def _narrate(

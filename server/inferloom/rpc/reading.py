@@ -23,11 +23,22 @@ def decoding(message_type: type[Message]) -> Iterator[None]:
     try:
         yield
     except DecodeError:
-        raise InvalidArgumentError(f"the message is not a valid {message_type.DESCRIPTOR.full_name}") from None
+        raise invalid_message(message_type) from None
+
+
+def invalid_message(message_type: type[Message]) -> InvalidArgumentError:
+    return InvalidArgumentError(f"the message is not a valid {message_type.DESCRIPTOR.full_name}")
 
 
 def metadata_of(context: Context) -> Metadata:
     return context.invocation_metadata() or ()
+
+
+def request_id_of(metadata: Metadata) -> str:
+    for key, text in metadata:
+        if key == "x-request-id":
+            return str(text)
+    return ""
 
 
 def version_of(request: Any) -> int | None:

@@ -12,13 +12,12 @@ from inferloom.errors import (
     ResourceExhaustedError,
 )
 from inferloom.rpc.access import Access, Metadata
-from inferloom.rpc.reading import decoding, version_of
+from inferloom.rpc.reading import decoding, request_id_of, version_of
+from inferloom.rpc.status import explain
 from inferloom.serving.admission import Admission, Record
 from inferloom.serving.repository import Repository
 from inferloom_client import codec, shared_memory
 from inferloom_client.v1.inference_pb2 import InferRequest, InferResponse
-
-_REQUEST_ID = "x-request-id"
 
 
 class Requests:
@@ -32,7 +31,7 @@ class Requests:
 
         `time_left` is that of the whole call, at which gRPC cancels it.
         """
-        with self._admission.recording(next((str(text) for key, text in metadata if key == _REQUEST_ID), "")) as record:
+        with self._admission.recording(request_id_of(metadata)) as record:
             self._access.require_use(metadata)
             with decoding(InferRequest):
                 request, payloads = codec.parse(InferRequest, "inputs", buffer)
@@ -53,6 +52,15 @@ class Requests:
             except DeviceError as error:
                 self._repository.notice(error)
                 raise
+
+    async def answer_on_stream(self, buffer: bytes, metadata: Metadata, time_left: float | None) -> bytes:
+        reply = InferResponse()
+        try:
+            return await self.answer(buffer, metadata, reply, time_left)
+        except Exception as error:
+            code, reply.error.message = explain(error)
+            reply.error.code = code.value[0]
+            return reply.SerializeToString()
 
     async def _fetch_shared(
         self, request: InferRequest, payloads: list[codec.Payload], metadata: Metadata, record: Record
@@ -78,9 +86,7 @@ class Requests:
         self, request: InferRequest, payloads: list[codec.Payload], metadata: Metadata, deadline: float, record: Record
     ) -> list[codec.Tensor]:
         record.model = model = await self._repository.find(request.model, version_of(request))
-        if inner := [name for name in request.outputs if name not in model.outputs]:
-            action = f"{model.name}: {inner[0]!r} is not among the outputs ({', '.join(model.outputs)}), and "
-            self._access.require_manage(metadata, action + "reading an inner tensor")
+        self._access.require_outputs(metadata, model, request.outputs)
         try:
             inputs = codec.read_tensors(request.inputs, payloads)
         except ValueError as error:

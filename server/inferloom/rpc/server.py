@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from urllib.parse import quote
 
 import grpc
+from google.protobuf import descriptor_pool
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -17,6 +18,7 @@ from inferloom.errors import InvalidArgumentError, UnavailableError
 from inferloom.rpc.streams import unless_stopping
 from inferloom_client.codec import GRPC_OPTIONS
 from inferloom_client.pem import read_pem_files
+from inferloom_client.v1 import open_inference_pb2
 
 _OPTIONS = dict(GRPC_OPTIONS) | {
     # By default a second server on the same port starts happily and takes half of the first one's connections.
@@ -90,7 +92,8 @@ class Server:
             [grpc.method_handlers_generic_handler(service.name, service.handlers()) for service in services]
         )
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        reflection.enable_server_reflection([*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
+        listed = [*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(listed, self._server, _Pools())
 
     async def start(self, listener: Listener) -> str:
         """Returns the address, whose port the system picks if it was 0."""
@@ -141,6 +144,19 @@ class _Health(health.aio.HealthServicer):
 
     async def Watch(self, request: Any, context: Any) -> None:
         await unless_stopping(super().Watch(request, context), self._stopping)
+
+
+class _Pools:
+    """For reflection: protobuf's default pool, and then the one that the Open Inference Protocol has to itself."""
+
+    def __getattr__(self, method: str) -> Any:
+        def find(*key: object) -> Any:
+            try:
+                return getattr(descriptor_pool.Default(), method)(*key)
+            except KeyError:
+                return getattr(open_inference_pb2.DESCRIPTOR.pool, method)(*key)
+
+        return find
 
 
 def _refuse_if_answered(path: Path) -> None:

@@ -1,16 +1,18 @@
-"""InferStream: requests run side by side, and are answered in the order that they came."""
+"""A stream of inferences: requests run side by side, and are answered in the order that they came."""
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
+from inferloom.rpc.access import Metadata
 from inferloom.rpc.reading import metadata_of
-from inferloom.rpc.requests import Requests
-from inferloom.rpc.status import Context, StoppingError, explain
+from inferloom.rpc.status import Context, StoppingError
 from inferloom.serving.admission import Admission
-from inferloom_client.v1.inference_pb2 import InferResponse
 
 _SHARE_OF_QUEUED_BYTES = 8
+
+Answer = Callable[[bytes, Metadata, float | None], Coroutine[Any, Any, bytes]]
+"""From a request, and the seconds that its stream has left, to its reply. An error is a reply too."""
 
 
 class Streams:
@@ -19,32 +21,22 @@ class Streams:
     So a fast sender is slowed down, not refused.
     """
 
-    def __init__(self, requests: Requests, admission: Admission, window: int, stopping: asyncio.Event) -> None:
-        self._requests = requests
+    def __init__(self, admission: Admission, window: int, stopping: asyncio.Event) -> None:
         self._admission = admission
         self._window = window
         self._window_bytes = admission.limits.max_queued_bytes / _SHARE_OF_QUEUED_BYTES
         self._stopping = stopping
 
-    async def serve(self, buffers: AsyncIterator[bytes], context: Context) -> None:
+    async def serve(self, buffers: AsyncIterator[bytes], context: Context, answer: Answer) -> None:
         metadata = metadata_of(context)
         replies: asyncio.Queue[tuple[asyncio.Task[bytes], int] | None] = asyncio.Queue()
         answered, count, size = asyncio.Event(), 0, 0
-
-        async def answer(buffer: bytes) -> bytes:
-            reply = InferResponse()
-            try:
-                return await self._requests.answer(buffer, metadata, reply, context.time_remaining())
-            except Exception as error:
-                code, reply.error.message = explain(error)
-                reply.error.code = code.value[0]
-                return reply.SerializeToString()
 
         async def read() -> None:
             nonlocal count, size
             async for buffer in buffers:
                 count, size = count + 1, size + len(buffer)
-                replies.put_nowait((tasks.create_task(answer(buffer)), len(buffer)))
+                replies.put_nowait((tasks.create_task(answer(buffer, metadata, context.time_remaining())), len(buffer)))
                 while count >= self._window or size >= self._window_bytes:
                     answered.clear()
                     await answered.wait()

@@ -4,7 +4,6 @@ Layers run one at a time and unfused, since any of them may be the next to be ed
 """
 
 import contextlib
-import json
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -23,14 +22,13 @@ from inferloom.runtime.layer_plans import Held, LayerPlans
 from inferloom.runtime.placement import Wish
 from inferloom.runtime.saving import serialize_in_parts
 from inferloom.runtime.signature import describe_fact
+from inferloom.runtime.state import State
 from inferloom.runtime.view import ModelView
 from inferloom_client.arrays import to_array
 from inferloom_client.descriptors import IOMode, TensorDescriptor
 from inferloom_client.formats import pack, unpack, user_shape_of, with_layout
 
 _CHANNELS_LAST = {4: "HWC", 5: "DHWC"}
-# The metadata in which a file pairs inputs with the outputs that they continue, as JSON.
-_STATE = "inferloom.state"
 
 
 class LocalSession(ModelView):
@@ -45,14 +43,11 @@ class LocalSession(ModelView):
         self._edits = EditedGraph(self)
         self._own_plans = LayerPlans(engine.building)
         self._held: dict[ir.Value, Held] = {}
-        # For each state: its output, what it starts as, and what the next run will be given.
-        self._states: dict[str, str] = {}
-        self._initial: dict[str, np.ndarray] = {}
-        self._carried: dict[str, np.ndarray] = {}
+        self._state = State(engine.signature)
         self._cancellation = Cancellation()
         self.executed: list[str] = []
-        for input, output in self._declared_states().items():
-            self.keep_state(output, input)
+        with engine.naming_errors():
+            self._state.keep_declared(model)
 
     @property
     def engine(self) -> Engine:
@@ -73,8 +68,7 @@ class LocalSession(ModelView):
             if format != "LINEAR":
                 array = self._from_format(name, array, format)
             self.engine.signature.check_input(name, array)
-        self._carried.pop(name, None)
-        self._initial[name] = array
+        self._state.start_from(name, array)
         self._feed(name, array)
 
     def set_weights(self, layer: str, slot: int, value: object, reshape: bool) -> None:
@@ -121,28 +115,27 @@ class LocalSession(ModelView):
 
     def keep_state(self, output: str, input: str) -> None:
         with self.engine.naming_errors():
-            self.engine.signature.check_outputs([output])
-            self.engine.signature.zeros(input, {})
-        self._states[input] = output
+            self._state.keep(output, input)
 
     def reset_state(self) -> None:
         assert self.engine
-        self._carried = {}
-        for name in self._states:
-            self._feed(name, self._initial.get(name))
+        self._state.reset()
+        for name in self._state.pairs:
+            self._feed(name, self._state.values().get(name))
 
     def run(self, outputs: Sequence[str]) -> dict[str, np.ndarray]:
         with self.engine.naming_errors():
             self.engine.signature.check_outputs([name for name in outputs if name not in self.tensors])
         names = list(outputs or self.engine.output_names)
-        for name, array in self._carried.items():
-            with self.engine.naming_errors():
+        with self.engine.naming_errors():
+            for name, array in self._state.values().items():
                 self.engine.signature.check_input(name, array)
-            self._feed(name, array)
-        self._carried, self.executed = {}, []
-        self._compute([*names, *self._states.values()], self.executed)
+                if self._held.get(self.tensors[name], Held(None)).array is not array:
+                    self._feed(name, array)
+        self.executed = []
+        self._compute([*names, *self._state.pairs.values()], self.executed)
         results = {name: np.array(self._array(name), order="C") for name in names}
-        self._carried = {name: self._array(output) for name, output in self._states.items()}
+        self._state.advance({output: self._array(output) for output in self._state.pairs.values()})
         return results
 
     def read(self, tensor: str, format: str | None, backend: str | None) -> tuple[TensorDescriptor, np.ndarray]:
@@ -165,19 +158,11 @@ class LocalSession(ModelView):
     def save(self) -> Iterator[bytes]:
         assert self.engine
         model = self._edits.save()
-        if self._states:
-            model.metadata_props[_STATE] = json.dumps(self._states)
+        self._state.declare(model)
         return serialize_in_parts(model)
 
     def _as_it_runs(self) -> ir.Model:
         return self._edits.applied()
-
-    def _declared_states(self) -> dict[str, str]:
-        with contextlib.suppress(ValueError):
-            pairs = json.loads(self.model.metadata_props.get(_STATE, "{}"))
-            if isinstance(pairs, dict) and all(isinstance(output, str) for output in pairs.values()):
-                return pairs
-        raise self.refuse(f"its metadata {_STATE!r} is not a JSON object of outputs by input")
 
     def _editable(self, layer: str, slot: int | None = None) -> ir.Node:
         assert self.engine
@@ -221,10 +206,10 @@ class LocalSession(ModelView):
         return [self._edits.alias(node)] if node in self._edits.bypassed else reads(node)
 
     def _compute(self, names: Sequence[str], executed: list[str]) -> None:
-        for name in self._states:
+        for name in self._state.pairs:
             if self._hold(self.tensors[name]) is None:
                 with self.engine.naming_errors():
-                    self._feed(name, self.engine.signature.zeros(name, self._input_shapes()))
+                    self._feed(name, self._state.feeds(self._input_shapes())[name])
         needed: set[ir.Node] = set()
         pending = [self.tensors[name] for name in names]
         while pending:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 from inferloom.errors import DeadlineExceededError, UnavailableError
-from inferloom.serving.backlog import Backlog
+from inferloom.serving.backlog import Backlog, Ticket
 from inferloom.serving.metrics import ModelMetrics
 
 
@@ -68,10 +68,12 @@ class BatchQueue(Generic[_Request]):
         for thread in self._threads:
             thread.start()
 
-    async def run(self, request: _Request, elements: int, priority: int, deadline: float) -> None:
+    async def run(
+        self, request: _Request, elements: int, priority: int, deadline: float, patience: float | None
+    ) -> None:
         """Returns once the request has run. If the caller is cancelled, it is dropped, or stopped if it has begun.
 
-        It does not begin after `deadline`, on the monotonic clock.
+        It does not begin after `deadline`, on the monotonic clock, nor once it has waited `patience` seconds.
         """
         entry = _Entry(self._loop.create_future(), request, time.monotonic(), deadline)
         with self._changed:
@@ -82,14 +84,16 @@ class BatchQueue(Generic[_Request]):
             ticket = self._waiting.add(entry, elements, priority)
             self._metrics.queue_depth.inc()
             self._changed.notify()
+        timer = self._loop.call_later(patience, self._give_up, entry, ticket, patience) if patience else None
         try:
             await entry.finished
         except asyncio.CancelledError:
-            with self._changed:
-                if self._waiting.withdraw(ticket):
-                    self._metrics.queue_depth.dec()
+            self._withdraw(ticket)
             request.cancel()
             raise
+        finally:
+            if timer:
+                timer.cancel()
         try:
             if entry.failure:
                 raise entry.failure
@@ -105,6 +109,19 @@ class BatchQueue(Generic[_Request]):
         for drained, thread in zip(self._drained, self._threads, strict=True):
             await drained.wait()
             thread.join()
+
+    def _withdraw(self, ticket: Ticket) -> bool:
+        with self._changed:
+            if was_waiting := self._waiting.withdraw(ticket):
+                self._metrics.queue_depth.dec()
+        return was_waiting
+
+    def _give_up(self, entry: _Entry[_Request], ticket: Ticket, patience: float) -> None:
+        if self._withdraw(ticket):
+            entry.failure = UnavailableError(
+                f"{self._name}: the request's timeout of {patience:g} s passed in the queue"
+            )
+            self._finish([entry], [], 0)
 
     def _work(self, drained: asyncio.Event) -> None:
         while self._run_next_batch():

@@ -11,11 +11,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from inferloom.errors import Error, NotFoundError
+from inferloom.errors import Error, InvalidArgumentError, NotFoundError
 from inferloom.serving.loading import unreported
 from inferloom.serving.repository import Repository, log_failure
-from inferloom.serving.sources import Place, Progress, Source, gather, number
+from inferloom.serving.sources import Place, Progress, Source, find_versions, gather, home_of, number
 from inferloom.serving.stamps import Stamp, stamp
+from inferloom.serving.triton_folder import parse_json
 
 _log = logging.getLogger(__name__)
 
@@ -68,6 +69,27 @@ class Catalogue:
                 if source.name not in awaited:
                     await self._unload(source)
             previous, complaint = current, ""
+
+    async def sources(self) -> list[Source]:
+        """What the operator's places hold now, served or not."""
+        return await asyncio.to_thread(gather, self._places)
+
+    async def reload(self, name: str, config: str | None) -> None:
+        """Serve the versions of `name` that those places hold now, and no others. `config` replaces config.pbtxt."""
+        found = [source for source in await self.sources() if source.name == name]
+        if found and config is not None and found[0].version is not None and isinstance(found[0].location, Path):
+            try:
+                versions = find_versions(home_of(found[0].location), parse_json(config)[0])
+            except InvalidArgumentError as error:
+                raise InvalidArgumentError(f"{name}: the config parameter: {error}") from None
+            found = [replace(source, name=name) for source in versions]
+        if not found:
+            raise NotFoundError(f"the folders being served hold no model named {name!r}, or no version to serve")
+        for source in sorted(found, key=number, reverse=True):
+            await self._repository.load(replace(source, version=number(source), config=config), unreported)
+        for version in set(self._repository.versions(name)) - set(map(number, found)):
+            with contextlib.suppress(NotFoundError):
+                await self._repository.unload(name, version)
 
     def _look(self) -> _Look:
         """Higher versions first, so that no request is answered by a lower one while the rest load."""

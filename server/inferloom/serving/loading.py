@@ -12,6 +12,7 @@ import numpy as np
 
 from inferloom.errors import CancelledError, DeviceError, Error, UnavailableError
 from inferloom.runtime import Engine
+from inferloom.serving.interface import Interface
 from inferloom.serving.samples import make_inputs
 from inferloom.serving.settings import ModelSettings, read_settings
 from inferloom.serving.sources import HubFile, Progress, Source
@@ -32,6 +33,7 @@ class Files(NamedTuple):
     settings: ModelSettings
     # What a client added to its settings, which holds for every later load too.
     given: Mapping[str, Any]
+    config: str | None
 
 
 class Loader:
@@ -49,7 +51,11 @@ class Loader:
 
                 path = hub.fetch(source.name, path, report)
             return Files(
-                path, stamp(path), read_settings(source.name, path, self.defaults, source.settings), source.settings
+                path,
+                stamp(path),
+                read_settings(source.name, path, self.defaults, source.settings, source.config),
+                source.settings,
+                source.config,
             )
 
         return await self._run(fetch, progress)
@@ -59,9 +65,13 @@ class Loader:
             engine = Engine(files.path, files.settings.options, name, report)
             if stamp(files.path) != files.stamp:
                 raise UnavailableError(f"{name}: its files changed while they were being read; load it again")
+            # Made here too so that settings that do not fit fail the load, while the old model still serves.
+            Interface(engine, files.settings)
             return engine
 
         engine = await self._run(build, progress)
+        if files.settings.triton and (ignored := files.settings.triton.ignored):
+            _log.info("%s: ignoring these parts of its Triton configuration: %s", name, ", ".join(ignored))
         if files.settings.warm_up:
             progress("warming up", 0, 0)
             optimal = [engine.signature.profile_shapes(each) for each in engine.signature.profiles]

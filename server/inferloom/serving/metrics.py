@@ -8,7 +8,7 @@ import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from prometheus_client import (
     CollectorRegistry,
@@ -122,6 +122,19 @@ class Metrics:
             family.remove(name, version)
 
 
+class Totals(NamedTuple):
+    """Of one model version. Seconds are summed over requests, and `last_run` is since 1970."""
+
+    succeeded: int
+    failed: int
+    run: int
+    batches: int
+    request_seconds: float
+    queue_seconds: float
+    compute_seconds: float
+    last_run: float
+
+
 class ModelMetrics:
     """The series of one model version. They carry on through reloads and evictions."""
 
@@ -138,12 +151,30 @@ class ModelMetrics:
         self._queue_duration = metrics.queue_duration.labels(*labels)
         self._batch_duration = metrics.batch_duration.labels(*labels)
         self._batch_size = metrics.batch_size.labels(*labels)
+        self._compute_seconds = self._last_run = 0.0
 
     def record_batch(self, waits: list[float], seconds: float) -> None:
         for wait in waits:
             self._queue_duration.observe(wait)
         self._batch_duration.observe(seconds)
         self._batch_size.observe(len(waits))
+        self._compute_seconds += seconds * len(waits)
+        self._last_run = time.time()
+
+    def totals(self) -> Totals:
+        def read(series: Any, suffix: str) -> float:
+            return next(each.value for each in series.collect()[0].samples if each.name.endswith(suffix))
+
+        return Totals(
+            succeeded=int(read(self.requests["ok"], "_total")),
+            failed=int(sum(read(series, "_total") for outcome, series in self.requests.items() if outcome != "ok")),
+            run=int(read(self._queue_duration, "_count")),
+            batches=int(read(self._batch_size, "_count")),
+            request_seconds=read(self.request_duration, "_sum"),
+            queue_seconds=read(self._queue_duration, "_sum"),
+            compute_seconds=self._compute_seconds,
+            last_run=self._last_run,
+        )
 
 
 class _GpuUsage(Collector):

@@ -10,8 +10,11 @@ import numpy as np
 
 from inferloom.errors import InvalidArgumentError
 from inferloom.runtime import Engine, Request
-from inferloom.serving.batching import BatchLimits, BatchQueue, queue_is_full
+from inferloom.serving.batching import BatchQueue, queue_is_full
+from inferloom.serving.interface import Interface
 from inferloom.serving.metrics import ModelMetrics
+from inferloom.serving.sequences import Sequences
+from inferloom.serving.settings import ModelSettings
 from inferloom_client.codec import Tensor, check_shape, describe_array
 from inferloom_client.descriptors import Description
 from inferloom_client.formats import pack, unpack
@@ -20,7 +23,7 @@ from inferloom_client.formats import pack, unpack
 class Model:
     """Lives on the event loop. A request that has begun keeps its model alive, and finishes even if it is replaced."""
 
-    def __init__(self, name: str, version: int, engine: Engine, limits: BatchLimits, metrics: ModelMetrics) -> None:
+    def __init__(self, name: str, version: int, engine: Engine, settings: ModelSettings, metrics: ModelMetrics) -> None:
         self.name = name
         self.version = version
         self.metrics = metrics
@@ -28,10 +31,12 @@ class Model:
         self.outputs = {descriptor.tensor_name: descriptor for descriptor in self.description.outputs}
         self.steps_by_backend = Counter(step.backend for step in engine.steps)
         self.engine = engine
-        self._queue = BatchQueue(name, engine.run, limits, metrics, engine.concurrency)
+        self.interface = Interface(engine, settings)
+        self.sequences = Sequences(name, self.interface.new_state, settings.sequences)
+        self._queue = BatchQueue(name, engine.run, settings.batching, metrics, engine.concurrency)
         # Other plans, such as those for inner tensors, are built here so that the queue never waits for a compiler.
         self._builder = ThreadPoolExecutor(1, thread_name_prefix="inferloom-build")
-        self._max_unprepared = limits.max_queue
+        self._max_unprepared = settings.batching.max_queue
         self._unprepared: set[asyncio.Future[None]] = set()
 
     async def describe(
@@ -61,14 +66,26 @@ class Model:
                 f"{self.name}: a format is given for {strays[0]!r}, but the outputs asked for are {', '.join(wanted)}"
             )
         feeds = {name: unpack(array, descriptor) for name, (descriptor, array) in inputs.items()}
-        request = self.engine.request(feeds, wanted if outputs else None)
+        results = await self.run(feeds, wanted, priority, deadline)
+        return [self._lay_out(name, results[name], formats.get(name) or "LINEAR") for name in wanted]
+
+    async def run(
+        self,
+        feeds: Mapping[str, np.ndarray],
+        outputs: Sequence[str],
+        priority: int,
+        deadline: float,
+        patience: float | None = None,
+    ) -> dict[str, np.ndarray]:
+        """Plain arrays in and out. `patience` is the most seconds that it may spend in the queue."""
+        request = self.engine.request(feeds, outputs)
         if request.plan is None:
             await self._prepare(request)
-        await self._queue.run(request, sum(array.size for array in feeds.values()), priority, deadline)
+        await self._queue.run(request, sum(array.size for array in feeds.values()), priority, deadline, patience)
         if request.error:
             # Raising the request's own error would tie its tensors into a cycle with this frame.
             raise copy.copy(request.error)
-        return [self._lay_out(name, request.results[name], formats.get(name) or "LINEAR") for name in wanted]
+        return request.results
 
     async def close(self) -> None:
         """Returns when the accepted requests have finished."""
@@ -76,6 +93,7 @@ class Model:
             await asyncio.wait(self._unprepared)
         self._builder.shutdown(wait=False)
         await self._queue.close()
+        self.sequences.close()
 
     async def _prepare(self, request: Request) -> None:
         if len(self._unprepared) >= self._max_unprepared:

@@ -52,11 +52,23 @@ class Repository:
         self._metrics = metrics
         self._entries: dict[str, dict[int, Entry]] = {}
         self._started = asyncio.Event()
+        self._is_leaving = False
         self._reserving = asyncio.Lock()
         self._tasks: set[asyncio.Task[object]] = set()
 
     def mark_started(self) -> None:
         self._started.set()
+
+    def mark_leaving(self) -> None:
+        """It still serves, but asks for no more traffic."""
+        self._is_leaving = True
+
+    @property
+    def is_ready(self) -> bool:
+        return self._started.is_set() and not (self._is_leaving or self.device_failed.is_set())
+
+    def versions(self, name: str) -> list[int]:
+        return sorted(self._entries.get(name, ()))
 
     def entry(self, name: str, version: int) -> Entry | None:
         return self._entries.get(name, {}).get(version)
@@ -67,7 +79,7 @@ class Repository:
 
     async def find(self, name: str, version: int | None) -> Model:
         """That version, or by default the highest. It takes requests until the caller next waits."""
-        while (entry := await self._lookup(name, version)).model is None:
+        while (entry := await self.lookup(name, version)).model is None:
             await self._wait_for_load(entry, may_fall_back=version is None)
         entry.last_used = time.monotonic()
         return entry.model
@@ -100,7 +112,7 @@ class Repository:
 
     async def unload(self, name: str, version: int | None) -> list[int]:
         """Stop serving that version, or by default all. Gives their numbers once their accepted requests are done."""
-        await self._lookup(name, version)
+        await self.lookup(name, version)
         numbers = list(self._entries[name]) if version is None else [version]
         await asyncio.shield(asyncio.gather(*(self._remove(self._entries[name][each]) for each in numbers)))
         return numbers
@@ -122,7 +134,7 @@ class Repository:
     def _all(self) -> list[Entry]:
         return [entry for versions in self._entries.values() for entry in versions.values()]
 
-    async def _lookup(self, name: str, version: int | None) -> Entry:
+    async def lookup(self, name: str, version: int | None) -> Entry:
         if name not in self._entries or (version is not None and version not in self._entries[name]):
             await self._started.wait()
         if (versions := self._entries.get(name)) is None:
@@ -164,7 +176,9 @@ class Repository:
         start = time.perf_counter()
         try:
             async with self._loading():
-                source = Source(entry.name, entry.version, entry.files.path, settings=entry.files.given)
+                source = Source(
+                    entry.name, entry.version, entry.files.path, settings=entry.files.given, config=entry.files.config
+                )
                 files = await self._loader.fetch(source, unreported)
                 async with self._building(entry.name, files, unreported, None) as engine:
                     if self._is_current(entry):
@@ -232,7 +246,7 @@ class Repository:
 
     def _admit(self, entry: Entry, engine: Engine, start: float) -> Model:
         seconds = time.perf_counter() - start
-        entry.model = model = Model(entry.name, entry.version, engine, entry.files.settings.batching, entry.metrics)
+        entry.model = model = Model(entry.name, entry.version, engine, entry.files.settings, entry.metrics)
         entry.memory_bytes, entry.last_used = engine.memory_bytes, time.monotonic()
         entry.metrics.memory.set(entry.memory_bytes)
         entry.metrics.load_duration.set(seconds)

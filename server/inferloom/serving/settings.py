@@ -1,4 +1,4 @@
-"""One model's settings: the server's own, changed by an optional TOML file beside the model."""
+"""One model's settings: the server's own, changed by Triton's config.pbtxt and then by a TOML file, if it has them."""
 
 import difflib
 import tomllib
@@ -12,17 +12,23 @@ from inferloom.runtime import Options
 from inferloom.runtime.profiles import read_profiles
 from inferloom.serving import checkpoints
 from inferloom.serving.batching import BatchLimits
-from inferloom.serving.sources import settings_files
+from inferloom.serving.sequences import SequenceLimits
+from inferloom.serving.sources import config_files, home_of, settings_files
+from inferloom.serving.triton_folder import TritonConfig, read_config
 
 
 @dataclass(frozen=True)
 class ModelSettings:
     options: Options
     batching: BatchLimits
+    sequences: SequenceLimits = field(default_factory=SequenceLimits)
     # Loaded at the start and never evicted.
     pinned: bool = False
     warm_up: bool = True
     warm_up_shapes: Mapping[str, list[int]] = field(default_factory=dict)
+    # For each input that a sequence carries, the output that it comes from.
+    state: Mapping[str, str] = field(default_factory=dict)
+    triton: TritonConfig | None = None
 
 
 def _is_list(value: Any, kind: type) -> bool:
@@ -39,6 +45,7 @@ def _is_placements(value: Any) -> bool:
 
 _PLACEMENTS = ('back ends by pattern, each pattern in quotes, such as { "encoder.*" = "cpu" }', _is_placements)
 _COUNT = ("a whole number from 1 up", lambda value: type(value) is int and value > 0)
+_AMOUNT = ("a number from 0 up", lambda value: type(value) in (int, float) and value >= 0)
 _SWITCH = ("true or false", lambda value: type(value) is bool)
 _KEYS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "backends": ('a list such as ["cpu", "reference"]', lambda value: _is_list(value, str)),
@@ -46,8 +53,14 @@ _KEYS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "threads": _COUNT,
     "devices": ("a list of GPUs' numbers, such as [0, 1]", lambda value: _is_list(value, int)),
     "max_batch": _COUNT,
-    "max_batch_ms": ("a number from 0 up", lambda value: type(value) in (int, float) and value >= 0),
+    "max_batch_ms": _AMOUNT,
     "max_queue": _COUNT,
+    "max_sequences": _COUNT,
+    "sequence_timeout": _AMOUNT,
+    "state": (
+        'outputs by input, such as { h = "h_next" }',
+        lambda value: type(value) is dict and _is_list([*value.values()], str),
+    ),
     "pinned": _SWITCH,
     "warm_up": _SWITCH,
     "warm_up_shapes": ("shapes by input, such as { x = [1, 3, 224, 224] }", _is_shapes),
@@ -60,10 +73,20 @@ _KEYS: dict[str, tuple[str, Callable[[Any], bool]]] = {
 
 
 def read_settings(
-    name: str, model_file: Path, defaults: ModelSettings, given: Mapping[str, Any] | None = None
+    name: str,
+    model_file: Path,
+    defaults: ModelSettings,
+    given: Mapping[str, Any] | None = None,
+    config: str | None = None,
 ) -> ModelSettings:
-    """`given` has the keys of a settings file, and the last word."""
+    """`given` has the keys of a settings file, and the last word. `config` is JSON in place of config.pbtxt."""
     settings = defaults
+    found = next((file for file in config_files(model_file) if file.is_file()), None)
+    if found or config is not None:
+        try:
+            settings = _apply_triton(read_config(found.parent if found else home_of(model_file), config), settings)
+        except Error as error:
+            raise type(error)(f"{name}: {found if config is None else 'the config parameter'}: {error}") from None
     for file in settings_files(model_file):
         try:
             settings = _apply(tomllib.loads(file.read_text("utf-8-sig")), settings, file.parent)
@@ -85,6 +108,16 @@ def read_settings(
         raise type(error)(f"{name}: {error}") from None
 
 
+def _apply_triton(triton: TritonConfig, settings: ModelSettings) -> ModelSettings:
+    config = triton.message
+    table = {
+        "max_batch": config.max_batch_size,
+        "max_queue": config.dynamic_batching.default_queue_policy.max_queue_size,
+        "sequence_timeout": config.sequence_batching.max_sequence_idle_microseconds / 1e6,
+    }
+    return _apply({key: value for key, value in table.items() if value}, replace(settings, triton=triton), Path())
+
+
 def _apply(table: dict[str, Any], settings: ModelSettings, folder: Path) -> ModelSettings:
     for key, value in table.items():
         if key not in _KEYS:
@@ -103,4 +136,5 @@ def _apply(table: dict[str, Any], settings: ModelSettings, folder: Path) -> Mode
     def changed(group: Any) -> Any:
         return replace(group, **{each.name: table[each.name] for each in fields(group) if each.name in table})
 
-    return replace(changed(settings), options=changed(settings.options), batching=changed(settings.batching))
+    groups = {name: changed(getattr(settings, name)) for name in ("options", "batching", "sequences")}
+    return replace(changed(settings), **groups)

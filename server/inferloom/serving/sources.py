@@ -10,6 +10,8 @@ from typing import Any
 from urllib.parse import unquote
 
 from inferloom.errors import InvalidArgumentError, NotFoundError
+from inferloom.serving import triton_folder
+from inferloom_client.v1.open_inference_pb2 import ModelConfig
 
 HUB_PREFIX = "hf://"
 MODEL_FILE = "model.onnx"
@@ -48,6 +50,8 @@ class Source:
     is_kept_upload: bool = False
     # A client's settings, which replace those in the model's own file.
     settings: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    # JSON from a client, in place of the model's config.pbtxt.
+    config: str | None = field(default=None, compare=False)
 
 
 Place = tuple[str | None, Path | HubFile]
@@ -137,9 +141,37 @@ def default_name(location: Path | HubFile) -> str:
 
 def settings_files(file: Path) -> list[Path]:
     """Where a model's settings may be. A later file overrides an earlier one."""
-    own = file.with_suffix(".toml")
-    is_version = file.name == MODEL_FILE and _VERSION.fullmatch(file.parent.name)
-    return [file.parent.parent / SETTINGS_FILE, own] if is_version else [own]
+    own, home = file.with_suffix(".toml"), home_of(file)
+    return [own] if home == file.parent else [home / SETTINGS_FILE, own]
+
+
+def config_files(file: Path) -> list[Path]:
+    """Where a model's config.pbtxt may be. The first that exists counts."""
+    home = home_of(file)
+    folders = [file.parent] * (file.name == MODEL_FILE) + [home] * (home != file.parent)
+    return [folder / triton_folder.CONFIG_FILE for folder in folders]
+
+
+def home_of(file: Path) -> Path:
+    """The folder that holds a model's versions, or if it has none, its file."""
+    folder = file.parent.parent if file.name == MODEL_FILE and file.parent.suffix == ".onnx" else file.parent
+    has_versions = file.name == MODEL_FILE or (folder.parent / triton_folder.CONFIG_FILE).is_file()
+    return folder.parent if has_versions and _VERSION.fullmatch(folder.name) else file.parent
+
+
+def find_versions(home: Path, config: ModelConfig | None) -> list[Source]:
+    """Those that `config` chooses, or all. Triton lets model.onnx be a folder, which holds it and its data."""
+    files: list[tuple[int, Path]] = []
+    for folder in _entries(home):
+        file = folder / ((config and Path(config.default_model_filename).name) or MODEL_FILE)
+        if _VERSION.fullmatch(folder.name):
+            files += [(int(folder.name), each) for each in (file, file / MODEL_FILE) if each.is_file()]
+    if config and not triton_folder.is_onnx(config):
+        # Loading it says why it is not served.
+        return [Source(home.name, 1, home / "1" / MODEL_FILE)]
+    numbers = [version for version, _ in files]
+    chosen = triton_folder.chosen_versions(config, numbers) if config else numbers
+    return [_version_source(home, version, file) for version, file in files if version in chosen]
 
 
 def check_name(name: str) -> str:
@@ -163,33 +195,31 @@ def _find(location: Path | HubFile) -> list[Source]:
 
 def _search_folder(folder: Path) -> Iterator[Source]:
     """A folder holds name.onnx, name/model.onnx and name/<version>/model.onnx, or is itself one such `name`."""
+    yield from find_versions(folder, triton_folder.peek(folder))
     for entry in _entries(folder):
         if entry.suffix == ".onnx" and entry.is_file():
             yield Source(default_name(entry), None, entry)
-        elif _is_version(entry):
-            yield _version_source(entry)
+        elif _VERSION.fullmatch(entry.name) and (
+            (entry / MODEL_FILE).exists() or (folder / triton_folder.CONFIG_FILE).exists()
+        ):
+            continue
         # A volume's lost+found cannot be read, and is no reason to serve nothing.
         elif entry.is_dir() and entry.name != "lost+found":
             if (entry / MODEL_FILE).is_file():
                 yield Source(entry.name, None, entry / MODEL_FILE)
-            yield from map(_version_source, filter(_is_version, _entries(entry)))
+            yield from find_versions(entry, triton_folder.peek(entry))
 
 
-def _version_source(folder: Path) -> Source:
-    home, version = folder.parent, int(folder.name)
+def _version_source(home: Path, version: int, file: Path) -> Source:
     if home.name.startswith("upload-") and (home / NAME_FILE).is_file():
         name = (home / NAME_FILE).read_text("utf-8", errors="replace")
         if upload_folder_name(name) == home.name:
-            return Source(name, version, folder / MODEL_FILE, is_kept_upload=True)
-    return Source(home.name, version, folder / MODEL_FILE)
+            return Source(name, version, file, is_kept_upload=True)
+    return Source(home.name, version, file)
 
 
 def _entries(folder: Path) -> list[Path]:
     return sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
-
-
-def _is_version(entry: Path) -> bool:
-    return bool(_VERSION.fullmatch(entry.name)) and (entry / MODEL_FILE).is_file()
 
 
 def _refuse_clashes(sources: list[Source]) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from inferloom.serving.checkpoints import named_in
-from inferloom.serving.sources import settings_files
+from inferloom.serving.sources import config_files, settings_files
 from inferloom_client.external_data import external_locations
 
 
@@ -30,7 +30,10 @@ def stamp(file: Path) -> Stamp:
     """Blocks."""
     own, settings = _state(file), {each: _state(each) for each in settings_files(file)}
     checkpoints = [path for each, state in settings.items() if state for path in _checkpoints(each, state)]
-    return Stamp((own, *map(_state, _data_files(file, own))), (*settings.values(), *map(_state, checkpoints)))
+    return Stamp(
+        (own, *map(_state, _data_files(file, own))),
+        (*settings.values(), *map(_state, checkpoints + config_files(file))),
+    )
 
 
 @functools.lru_cache(maxsize=4096)

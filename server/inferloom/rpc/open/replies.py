@@ -1,0 +1,102 @@
+"""Writes a ModelInferResponse. An output's bytes are copied once, into the finished message or into its region."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from inferloom.errors import InvalidArgumentError, ResourceExhaustedError
+from inferloom.rpc.open.calls import Output
+from inferloom.rpc.open.regions import Region
+from inferloom.serving import open_tensors
+from inferloom.serving.model import Model
+from inferloom_client.codec import MAX_MESSAGE_BYTES, Payload
+from inferloom_client.framing import frame
+from inferloom_client.v1.open_inference_pb2 import ModelInferResponse, ModelStreamInferResponse
+
+# Clients wait for this on a stream, since one of Triton's models may answer a request several times.
+_FINAL = ModelInferResponse(parameters={"triton_final_response": {"bool_param": True}}).SerializeToString()  # type: ignore[dict-item]
+_ID = ModelInferResponse.ID_FIELD_NUMBER
+_RAW = ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
+_RESPONSE = ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER
+
+
+def serialize(
+    model: Model,
+    id: str,
+    outputs: Sequence[Output],
+    results: Mapping[str, np.ndarray],
+    regions: Mapping[str, Region],
+    on_stream: bool,
+) -> tuple[bytes, int]:
+    """The message, and how many bytes went to shared memory instead."""
+    parts: list[Payload] = [_serialize_model(model.name, model.version)]
+    if id:
+        parts += frame(_ID, len(encoded := id.encode())), encoded
+    written, interface = 0, model.interface
+    for output in outputs:
+        name, classes, place = output
+        array, port = results[name], interface.outputs.get(name)
+        if port and port.inner is not None:
+            array = array.reshape(port.outward(array.shape))
+        try:
+            if classes:
+                array = _classify(array, classes, interface.max_batch_size > 0, interface.labels.get(name, ()))
+            head, data = _serialize_tensor(output, array.dtype, array.shape), open_tensors.to_raw(array)
+            if place:
+                if len(data) > place.size:
+                    raise ValueError(f"it takes {len(data)} bytes, and its shared memory has room for {place.size}")
+                regions[place.region].write(place, data)
+                written, data = written + len(data), b""
+        except ValueError as error:
+            raise InvalidArgumentError(f"{model.name}: output {name!r}: {error}") from None
+        parts += head, frame(_RAW, len(data)), data
+    size = sum(map(len, parts))
+    if size > MAX_MESSAGE_BYTES - 64:
+        raise ResourceExhaustedError(f"{model.name}: the outputs take {size} bytes, and a message holds under 2 GiB")
+    if on_stream:
+        parts.insert(0, frame(_RESPONSE, size + len(_FINAL)) + _FINAL)
+    return b"".join(parts), written
+
+
+def serialize_failure(id: str, message: str) -> bytes:
+    reply = ModelStreamInferResponse(error_message=f"[request id: {id}] {message}" if id else message)
+    reply.infer_response.MergeFromString(_FINAL)
+    reply.infer_response.id = id
+    return reply.SerializeToString()
+
+
+@lru_cache(maxsize=1024)
+def _serialize_model(name: str, version: int) -> bytes:
+    return ModelInferResponse(model_name=name, model_version=str(version)).SerializeToString()
+
+
+@lru_cache(maxsize=4096)
+def _serialize_tensor(output: Output, dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
+    reply = ModelInferResponse()
+    parameters = reply.outputs.add(name=output.name, datatype=open_tensors.datatype_of(dtype), shape=shape).parameters
+    if output.shared:
+        parameters["shared_memory_region"].string_param = output.shared.region
+        parameters["shared_memory_offset"].int64_param = output.shared.offset
+        parameters["shared_memory_byte_size"].int64_param = output.shared.size
+    return reply.SerializeToString()
+
+
+def _classify(array: np.ndarray, count: int, batches: bool, labels: Sequence[str]) -> np.ndarray:
+    """The largest `count` elements, of each row if the model batches, as `value:index` or `value:index:label`."""
+    if array.dtype.hasobject or array.dtype.kind in "bc":
+        raise ValueError("classification needs an output of real numbers")
+    leading = array.shape[: int(batches)]
+    rows = array.reshape(math.prod(leading), math.prod(array.shape[len(leading) :]))
+    is_integer = array.dtype.kind in "iu"
+    # Both keys reverse the order exactly, so ties go to the lower index and NaN comes last.
+    order = np.argsort(~rows if is_integer else -rows.astype(np.float64), kind="stable")[:, :count]
+    texts = [
+        (f"{row[index]}" if is_integer else f"{float(row[index]):.6f}")
+        + f":{index}"
+        + (f":{labels[index]}" if index < len(labels) and labels[index] else "")
+        for row, indices in zip(rows, order.tolist(), strict=True)
+        for index in indices
+    ]
+    return np.array(texts, object).reshape(*leading, order.shape[1])

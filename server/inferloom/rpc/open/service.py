@@ -1,0 +1,196 @@
+"""inference.GRPCInferenceService: each call's messages, turned into calls on the repository."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from importlib.metadata import version as version_of_package
+from typing import Any
+
+import grpc
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.message import Message
+
+from inferloom.errors import InvalidArgumentError, UnsupportedError
+from inferloom.rpc.access import Access, Metadata
+from inferloom.rpc.open import descriptions
+from inferloom.rpc.open.calls import read_version
+from inferloom.rpc.open.loading import load_files
+from inferloom.rpc.open.regions import Regions
+from inferloom.rpc.open.requests import OpenRequests
+from inferloom.rpc.reading import metadata_of, parse
+from inferloom.rpc.status import Context, answering_errors
+from inferloom.rpc.streams import Streams
+from inferloom.serving import sources
+from inferloom.serving.admission import Admission
+from inferloom.serving.catalogue import Catalogue
+from inferloom.serving.repository import Repository
+from inferloom.serving.uploads import Uploads
+from inferloom_client.v1 import open_inference_pb2 as messages
+
+_EXTENSIONS = (
+    "classification",
+    "sequence",
+    "model_repository",
+    "schedule_policy",
+    "model_configuration",
+    "statistics",
+)
+_FILE = "file:"
+
+
+class OpenService:
+    name = messages.DESCRIPTOR.services_by_name["GRPCInferenceService"].full_name
+
+    def __init__(
+        self,
+        repository: Repository,
+        catalogue: Catalogue,
+        uploads: Uploads,
+        access: Access,
+        admission: Admission,
+        streams: Streams,
+    ) -> None:
+        self._repository = repository
+        self._catalogue = catalogue
+        self._uploads = uploads
+        self._access = access
+        self._streams = streams
+        self._regions = Regions()
+        self._requests = OpenRequests(repository, access, admission, self._regions)
+
+    def handlers(self) -> dict[str, grpc.RpcMethodHandler]:
+        access = self._access
+        use, share = access.require_use, access.require_shared_memory
+        calls: dict[str, tuple[Callable[[Metadata], None] | None, Callable[[Any], Awaitable[Message]]]] = {
+            "ServerLive": (None, self._live),
+            "ServerReady": (None, self._ready),
+            "ModelReady": (use, self._model_ready),
+            "ServerMetadata": (use, self._server_metadata),
+            "ModelMetadata": (use, self._model_metadata),
+            "ModelConfig": (use, self._model_config),
+            "ModelStatistics": (use, self._statistics),
+            "RepositoryIndex": (use, self._index),
+            "RepositoryModelLoad": (lambda metadata: access.require_manage(metadata, "loading a model"), self._load),
+            "RepositoryModelUnload": (
+                lambda metadata: access.require_manage(metadata, "unloading a model"),
+                self._unload,
+            ),
+            "SystemSharedMemoryStatus": (share, self._region_status),
+            "SystemSharedMemoryRegister": (share, self._register),
+            "SystemSharedMemoryUnregister": (share, self._unregister),
+            "CudaSharedMemoryStatus": (use, _nothing),
+            "CudaSharedMemoryRegister": (use, _refuse_cuda_region),
+            "CudaSharedMemoryUnregister": (use, _nothing),
+        }
+        return {name: _unary(name, *call) for name, call in calls.items()} | {
+            "ModelInfer": grpc.unary_unary_rpc_method_handler(answering_errors(self._infer)),
+            "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(answering_errors(self._infer_stream)),
+        }
+
+    def _infer(self, buffer: bytes, context: Context) -> Awaitable[bytes]:
+        return self._requests.answer(buffer, metadata_of(context), context.time_remaining(), on_stream=False)
+
+    async def _infer_stream(self, buffers: AsyncIterator[bytes], context: Context) -> None:
+        self._access.require_use(metadata_of(context))
+        await self._streams.serve(buffers, context, self._requests.answer)
+
+    async def _live(self, _: messages.ServerLiveRequest) -> Message:
+        return messages.ServerLiveResponse(live=not self._repository.device_failed.is_set())
+
+    async def _ready(self, _: messages.ServerReadyRequest) -> Message:
+        return messages.ServerReadyResponse(ready=self._repository.is_ready)
+
+    async def _model_ready(self, request: messages.ModelReadyRequest) -> Message:
+        version, versions = read_version(request.name, request.version), self._repository.versions(request.name)
+        return messages.ModelReadyResponse(ready=bool(versions) if version is None else version in versions)
+
+    async def _server_metadata(self, _: messages.ServerMetadataRequest) -> Message:
+        extensions = _EXTENSIONS + ("system_shared_memory",) * self._access.shared_memory
+        return messages.ServerMetadataResponse(
+            name="inferloom", version=version_of_package("inferloom"), extensions=extensions
+        )
+
+    async def _model_metadata(self, request: messages.ModelMetadataRequest) -> Message:
+        model = await self._repository.find(request.name, version := read_version(request.name, request.version))
+        return descriptions.metadata(model, self._repository.versions(model.name) if version is None else [version])
+
+    async def _model_config(self, request: messages.ModelConfigRequest) -> Message:
+        model = await self._repository.find(request.name, read_version(request.name, request.version))
+        return messages.ModelConfigResponse(config=descriptions.configuration(model))
+
+    async def _statistics(self, request: messages.ModelStatisticsRequest) -> Message:
+        entries, version = await self._repository.list_entries(), read_version(request.name, request.version)
+        if request.name:
+            await self._repository.lookup(request.name, version)
+            entries = [each for each in entries if each.name == request.name and version in (None, each.version)]
+        return messages.ModelStatisticsResponse(model_stats=map(descriptions.statistics, entries))
+
+    async def _index(self, request: messages.RepositoryIndexRequest) -> Message:
+        served = [(entry.name, entry.version) for entry in await self._repository.list_entries()]
+        found = [] if request.ready else await self._catalogue.sources()
+        states = {(source.name, sources.number(source)): ("UNAVAILABLE", "not loaded") for source in found}
+        states |= dict.fromkeys(served, ("READY", ""))
+        reply = messages.RepositoryIndexResponse()
+        for (name, version), (state, reason) in sorted(states.items()):
+            reply.models.add(name=name, version=str(version), state=state, reason=reason)
+        return reply
+
+    async def _load(self, request: messages.RepositoryModelLoadRequest) -> Message:
+        name, config, files = sources.check_name(request.model_name), None, {}
+        for key, parameter in request.parameters.items():
+            if key == "config" and parameter.HasField("string_param"):
+                config = parameter.string_param
+            elif key.startswith(_FILE) and parameter.HasField("bytes_param"):
+                files[key.removeprefix(_FILE)] = parameter.bytes_param
+            else:
+                raise InvalidArgumentError(f"{name}: parameter {key!r} is neither config as text nor file: as bytes")
+        if files:
+            await load_files(self._uploads, name, files, config)
+        else:
+            await self._catalogue.reload(name, config)
+        return Empty()
+
+    async def _unload(self, request: messages.RepositoryModelUnloadRequest) -> Message:
+        """As in Triton, unloading what is not loaded succeeds."""
+        if self._repository.versions(request.model_name):
+            await self._uploads.unload(request.model_name, None, delete_kept=False)
+        return Empty()
+
+    async def _region_status(self, request: messages.SystemSharedMemoryStatusRequest) -> Message:
+        reply = messages.SystemSharedMemoryStatusResponse()
+        for region in self._regions.named(request.name):
+            status = reply.regions[region.name]
+            status.name, status.key, status.offset, status.byte_size = (
+                region.name,
+                region.key,
+                region.offset,
+                region.size,
+            )
+        return reply
+
+    async def _register(self, request: messages.SystemSharedMemoryRegisterRequest) -> Message:
+        self._regions.register(request.name, request.key, request.offset, request.byte_size)
+        return Empty()
+
+    async def _unregister(self, request: messages.SystemSharedMemoryUnregisterRequest) -> Message:
+        self._regions.unregister(request.name)
+        return Empty()
+
+
+async def _nothing(_: Message) -> Message:
+    return Empty()
+
+
+async def _refuse_cuda_region(_: Message) -> Message:
+    raise UnsupportedError("CUDA shared memory is not supported; use system shared memory")
+
+
+def _unary(
+    name: str, require: Callable[[Metadata], None] | None, call: Callable[[Any], Awaitable[Message]]
+) -> grpc.RpcMethodHandler:
+    request_type = getattr(messages, f"{name}Request")
+
+    async def handle(buffer: bytes, context: Context) -> bytes:
+        if require:
+            require(metadata_of(context))
+        return (await call(parse(request_type, buffer))).SerializeToString()
+
+    return grpc.unary_unary_rpc_method_handler(answering_errors(handle))

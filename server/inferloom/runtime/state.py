@@ -1,0 +1,67 @@
+"""Tensors carried from one run to the next, for a session or for a served sequence."""
+
+import contextlib
+import json
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from inferloom.errors import InvalidArgumentError
+from inferloom.runtime.signature import Signature
+
+# The metadata in which a file pairs inputs with the outputs that they continue, as JSON.
+_METADATA = "inferloom.state"
+
+
+class State:
+    """`pairs` gives, for each input that is carried, the output that it takes its next value from."""
+
+    def __init__(self, signature: Signature) -> None:
+        self.pairs: dict[str, str] = {}
+        self._signature = signature
+        self._initial: dict[str, np.ndarray] = {}
+        self._carried: dict[str, np.ndarray] = {}
+
+    def keep(self, output: str, input: str) -> None:
+        self._signature.check_outputs([output])
+        self._signature.zeros(input, {})
+        self.pairs[input] = output
+
+    def keep_declared(self, model: ir.Model) -> None:
+        pairs = None
+        with contextlib.suppress(ValueError):
+            pairs = json.loads(model.metadata_props.get(_METADATA, "{}"))
+        if not (isinstance(pairs, dict) and all(isinstance(output, str) for output in pairs.values())):
+            raise InvalidArgumentError(f"its metadata {_METADATA!r} is not a JSON object of outputs by input")
+        for input, output in pairs.items():
+            self.keep(output, input)
+
+    def declare(self, model: ir.Model) -> None:
+        if self.pairs:
+            model.metadata_props[_METADATA] = json.dumps(self.pairs)
+
+    def start_from(self, input: str, array: np.ndarray) -> None:
+        """For the next run, and after each `reset`."""
+        self._carried.pop(input, None)
+        self._initial[input] = array
+
+    def reset(self) -> None:
+        self._carried = {}
+
+    def values(self) -> dict[str, np.ndarray]:
+        """Of the carried inputs that have one."""
+        return {name: array for name, array in (self._initial | self._carried).items() if name in self.pairs}
+
+    def feeds(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
+        """For the next run. An input with no value and no default is zeros that fit the `shapes` of the others."""
+        known = self.values()
+        if missing := self.pairs.keys() - known.keys() - self._signature.optional:
+            others = {name: shape for name, shape in shapes.items() if name not in self.pairs}
+            others |= {name: array.shape for name, array in known.items()}
+            known |= {name: self._signature.zeros(name, others) for name in missing}
+        return known
+
+    def advance(self, results: Mapping[str, np.ndarray]) -> None:
+        """After a run that succeeded. Nobody may write to the arrays afterwards."""
+        self._carried = {input: results[output] for input, output in self.pairs.items()}
