@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 from inferloom.errors import Error
 
 if TYPE_CHECKING:
+    from inferloom import symbol
     from inferloom.runtime.loaders import Checkpoint
     from inferloom.runtime.network import Network, load
     from inferloom_client.descriptors import TensorDescriptor
 
-__all__ = ["Checkpoint", "Error", "Network", "TensorDescriptor", "load"]
+__all__ = ["Checkpoint", "Error", "Network", "TensorDescriptor", "load", "symbol"]
 
 # Imported on first use, so that a command which only talks to a server does not wait for the compiler.
 _HOMES = {
@@ -26,7 +27,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "onnx_backend":
+    if name in ("onnx_backend", "symbol"):
         return importlib.import_module(f"inferloom.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'inferloom' has no attribute {name!r}")

@@ -27,6 +27,14 @@ def set_layers(node: ir.Node, names: Iterable[str]) -> None:
     node.metadata_props[_LAYERS] = json.dumps(list(dict.fromkeys(names)))
 
 
+def nodes_by_layer(nodes: Iterable[ir.Node]) -> dict[str, list[ir.Node]]:
+    doing: dict[str, list[ir.Node]] = {}
+    for node in nodes:
+        for name in layers_of(node):
+            doing.setdefault(name, []).append(node)
+    return doing
+
+
 def label(node: ir.Node) -> str:
     """`layer 'encoder/fc1' (MatMul)`: a node as messages name it."""
     return f"layer {layers_of(node)[-1]!r} ({node.op_type})"
@@ -38,7 +46,12 @@ def runs_after(node: ir.Node) -> list[str]:
 
 
 def add_control_edge(first: ir.Node, then: ir.Node) -> None:
-    then.metadata_props[_AFTER] = json.dumps([*runs_after(then), *layers_of(first)])
+    run_after(then, layers_of(first))
+
+
+def run_after(node: ir.Node, names: Iterable[str]) -> None:
+    if all_names := list(dict.fromkeys([*runs_after(node), *names])):
+        node.metadata_props[_AFTER] = json.dumps(all_names)
 
 
 def is_fixed(node: ir.Node) -> bool:
@@ -71,6 +84,11 @@ def all_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
 def name_of(value: ir.Value) -> str:
     assert value.name is not None
     return value.name
+
+
+def tensors_by_name(graph: ir.Graph) -> dict[str | None, ir.Value]:
+    values = [*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)]
+    return {value.name: value for value in values}
 
 
 def name_everything(graph: ir.Graph) -> None:

@@ -43,6 +43,8 @@ class Operator:
     on_sizes: Callable[..., Any] | None = None
     # Whether this definition covers a call. The onnx package's own implementation takes the rest.
     covers: Callable[[Call], bool] = lambda call: True
+    # Whether each result depends on one element of each input, whatever order the axes are in.
+    is_pointwise: bool = False
     # Gives a fact for each result from facts that may say little, where the onnx package cannot. It may give None.
     facts: Callable[..., list[Fact] | None] | None = None
 

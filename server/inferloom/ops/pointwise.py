@@ -41,7 +41,7 @@ def _pointwise(
             return None
         return np.frompyfunc(functools.partial(on_size, call), len(operands), 1)(*operands)
 
-    define(name, compute, broadcast_shapes, on_sizes, **traits)
+    define(name, compute, broadcast_shapes, on_sizes, is_pointwise=True, **traits)
 
 
 def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -228,5 +228,5 @@ def _cast_sizes(call: Call, x: Fact) -> Any:
     return np.frompyfunc(lambda size: 1 - sizes.equal(size, 0), 1, 1)(x.sizes)
 
 
-define("Cast", _cast, broadcast_shapes, _cast_sizes)
+define("Cast", _cast, broadcast_shapes, _cast_sizes, is_pointwise=True)
 define("BitCast", _bit_cast, broadcast_shapes)

@@ -7,14 +7,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from inferloom.graph.bodies import CAPTURES
 from inferloom.graph.facts import MOST_SIZES, Fact
 from inferloom.graph.layers import name_of, subgraphs
 from inferloom.graph.sizes import Size, symbol
 from inferloom.graph.weights import from_numpy
 from inferloom.ops.base import Call, Operator
-
-# On a node with subgraphs: the names under which they read its last inputs.
-CAPTURES = "captures"
 
 _INVALID = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, RuntimeError)
 

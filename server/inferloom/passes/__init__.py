@@ -2,6 +2,7 @@
 
 from inferloom.passes import (
     close_subgraphs,
+    composed,
     fold_constants,
     fold_sizes,
     fuse,
@@ -19,6 +20,7 @@ from inferloom.passes import (
 
 __all__ = [
     "close_subgraphs",
+    "composed",
     "fold_constants",
     "fold_sizes",
     "fuse",

@@ -31,6 +31,15 @@ class Context:
     optimise: bool = True
     # What folding one constant may take.
     max_bytes: int = 2**30
+    # A composed graph's attributes: values that JSON holds, and lists of tensors.
+    attributes: dict[str, Any] = field(default_factory=dict)
+    entries: dict[str, list[ir.Value]] = field(default_factory=dict)
+    # Shown each node before its results are worked out. It may fill in facts of the inputs, or give the results.
+    complete: Callable[[ir.Node], list[Fact] | None] = lambda node: None
+    # Whether a node that is defined by other operators is to be replaced by them.
+    expands: Callable[[ir.Node], bool] = lambda node: True
+    # The back end that loading would give each node, from those named.
+    place: Callable[[ir.Graph, Sequence[str]], Mapping[ir.Node, str]] = lambda graph, backends: {}
     disabled_rules: frozenset[str] = frozenset()
     # Layers that no rule may fuse.
     apart: frozenset[str] = frozenset()

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from inferloom.graph.bodies import CAPTURES
 from inferloom.graph.facts import Fact, fact, input_facts, set_fact
 from inferloom.graph.layers import subgraphs
 from inferloom.ops.base import Call
-from inferloom.ops.standard import CAPTURES
 
 # On a Loop or Scan: what holds for its carried values in every iteration.
 CARRIED = "carried"

@@ -5,8 +5,8 @@ Afterwards a node's inputs are all that it reads, and no other pass needs to loo
 
 import onnx_ir as ir
 
+from inferloom.graph.bodies import CAPTURES
 from inferloom.graph.layers import all_graphs, name_of, subgraphs
-from inferloom.ops.standard import CAPTURES
 from inferloom.passes.base import Context, graph_pass
 
 

@@ -42,9 +42,10 @@ def infer_shapes(graph: ir.Graph, context: Context) -> None:
         try:
             if call.schema and call.name != "Constant" and not any(True for _ in subgraphs(node)):
                 standard.check_schema(node, call)
-            if call.schema and expand(node, call):
+            given = context.complete(node)
+            if call.schema and context.expands(node) and expand(node, call):
                 continue
-            results = _results(node, call, context)
+            results = given or _results(node, call, context)
         except (ValueError, TypeError, IndexError, OverflowError) as error:  # The last three come from odd attributes.
             raise InvalidModelError(f"{call.label}: {error}") from None
         for value, result in zip(node.outputs, results, strict=True):

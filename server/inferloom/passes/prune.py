@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from inferloom.errors import InvalidModelError
-from inferloom.graph.layers import fix, is_fixed, label, layers_of, runs_after
+from inferloom.graph.layers import fix, is_fixed, label, nodes_by_layer, runs_after
 from inferloom.passes.base import DEFINES_SIZES, Context, graph_pass
 
 
@@ -36,9 +36,10 @@ def prune(graph: ir.Graph, context: Context) -> None:
 
 def _control_edges(nodes: list[ir.Node]) -> dict[ir.Node, list[ir.Node]]:
     before: dict[ir.Node, list[ir.Node]] = defaultdict(list)
+    doing = nodes_by_layer(nodes) if any(map(runs_after, nodes)) else {}
     for node in nodes:
         for name in runs_after(node):
-            before[node] += [other for other in nodes if name in layers_of(other)]
+            before[node] += doing.get(name, [])
     return before
 
 

@@ -1,6 +1,6 @@
 """Gives each node to the first back end that takes it, and cuts the graph into the runs that become stages."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -85,7 +85,7 @@ class Run:
     reason: str = ""
 
 
-def place(graph: ir.Graph, backends: Preferences) -> list[Run]:
+def place(graph: Iterable[ir.Node], backends: Preferences) -> list[Run]:
     """Raises one error that lists every layer that no back end takes."""
     runs: list[Run] = []
     refused: dict[str, list[str]] = {}

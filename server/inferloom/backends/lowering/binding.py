@@ -14,6 +14,7 @@ from inferloom.backends.lowering.program import Program
 from inferloom.backends.lowering.views import Buffer
 from inferloom.errors import ResourceExhaustedError
 from inferloom.graph import sizes
+from inferloom.graph.liveness import share_slots
 from inferloom.graph.sizes import Known, Size
 
 _REMEMBERED = 256
@@ -106,22 +107,5 @@ def _share_slots(program: Program, rows: Sequence[Sequence[Argument]]) -> list[l
     """The intermediates, in sets whose members are never alive together."""
     outside = {*program.inputs.values(), *(buffer for buffer, _ in program.outputs.values())}
     used = [[each.buffer for each in row if isinstance(each, Address) and each.buffer not in outside] for row in rows]
-    last_use = {buffer: step for step, buffers in enumerate(used) for buffer in buffers}
     typical = functools.cache(sizes.typical)
-    slots: list[list[Buffer]] = []
-    free: list[list[Buffer]] = []
-    slot_of: dict[Buffer, list[Buffer]] = {}
-    for step, buffers in enumerate(used):
-        for buffer in buffers:
-            if buffer in slot_of:
-                continue
-            if not free:
-                slots.append([])
-                free.append(slots[-1])
-            # Of the slots nearest in size, the one freed last is the likeliest to be in a cache.
-            misfits = [abs(typical(_bytes(slot[0])) - typical(_bytes(buffer))) if slot else 0 for slot in free]
-            slot = slot_of[buffer] = free.pop(misfits.index(min(misfits)))
-            slot.append(buffer)
-            slot.sort(key=lambda member: -typical(_bytes(member)))
-        free[:0] = [slot_of[buffer] for buffer in dict.fromkeys(buffers) if last_use[buffer] == step]
-    return slots
+    return share_slots(used, lambda buffer: typical(_bytes(buffer)))
