@@ -16,6 +16,7 @@ from inferloom_client._network import RemoteNetwork
 from inferloom_client._pipeline import Pipeline
 from inferloom_client._results import InferResult
 from inferloom_client._steps import Call
+from inferloom_client._workspace import Workspace
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -96,6 +97,10 @@ class Client(_Base):
             while pipeline:
                 driver.run(pipeline.wait())
                 yield from pipeline.results()
+
+    def workspace(self, *, timeout: float | None = 3600) -> Workspace:
+        """Builds and transforms networks on the server, as `inferloom.symbol` does here. `timeout` is for each call."""
+        return Workspace(self._connection, timeout)
 
     def close(self) -> None:
         """Cancel the calls in flight and refuse new ones."""

@@ -21,6 +21,7 @@ from inferloom.rpc.open.service import OpenService
 from inferloom.rpc.requests import Requests
 from inferloom.rpc.server import Listener, Server, Service, join_address
 from inferloom.rpc.streams import Streams
+from inferloom.rpc.workspace import GraphService
 from inferloom.serving.admission import Admission, RequestLimits
 from inferloom.serving.catalogue import Catalogue
 from inferloom.serving.loading import Loader
@@ -30,6 +31,7 @@ from inferloom.serving.settings import ModelSettings
 from inferloom.serving.sources import Place
 from inferloom.serving.upload_store import UploadStore
 from inferloom.serving.uploads import Uploads
+from inferloom.symbol.holdings import HoldingLimits
 
 _log = logging.getLogger(__name__)
 
@@ -43,6 +45,7 @@ class Settings:
     models: ModelSettings
     requests: RequestLimits
     max_upload_bytes: int
+    workspaces: HoldingLimits
     memory_limit: int | None
     keep_uploads: Path | None
     watch_interval: float | None
@@ -119,6 +122,9 @@ def _assemble(
         InferenceService(repository, uploads, settings.access, requests, streams),
         NetworkService(repository, settings.access, admission, stopping),
         OpenService(repository, catalogue, uploads, settings.access, admission, streams),
+        GraphService(
+            repository, uploads, settings.access, admission, settings.models.options, settings.workspaces, stopping
+        ),
     ]
     return Server(services, settings.requests.max_message_bytes, stopping)
 

@@ -104,6 +104,12 @@ class WireLimits:
     ] = 1 << 30
     max_upload_bytes: Annotated[int, size_flag("--max-upload-bytes", "The largest upload.")] = 16 << 30
     max_streams: Annotated[int, flag("--max-streams", "The most inference streams open at once.", min=0)] = 256
+    max_workspace_handles: Annotated[
+        int, flag("--max-workspace-handles", "The most symbols and graphs that one workspace holds.", min=1)
+    ] = 100_000
+    max_workspace_nodes: Annotated[
+        int, flag("--max-workspace-nodes", "The most nodes that one workspace holds.", min=1)
+    ] = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -169,6 +175,7 @@ def serve(
     from inferloom.serving.batching import BatchLimits
     from inferloom.serving.sequences import SequenceLimits
     from inferloom.serving.settings import ModelSettings
+    from inferloom.symbol.holdings import HoldingLimits
 
     listener = Listener(
         resolve_host(listening.host),
@@ -194,6 +201,7 @@ def serve(
         models=ModelSettings(options, BatchLimits(**asdict(batching)), SequenceLimits(**asdict(sequencing))),
         requests=RequestLimits(min(wire.max_message_bytes, MAX_MESSAGE_BYTES), wire.max_queued_bytes, wire.max_streams),
         max_upload_bytes=wire.max_upload_bytes,
+        workspaces=HoldingLimits(wire.max_workspace_handles, wire.max_workspace_nodes),
         memory_limit=life.memory_limit,
         keep_uploads=kept,
         watch_interval=life.watch_interval if life.watch else None,

@@ -114,7 +114,7 @@ class InferenceService:
     async def _list(self, buffer: bytes, context: Context) -> bytes:
         self._access.require_use(metadata_of(context))
         infos = (
-            _info(entry.model) if entry.model else messages.ModelInfo(name=entry.name, version=entry.version)
+            model_info(entry.model) if entry.model else messages.ModelInfo(name=entry.name, version=entry.version)
             for entry in await self._repository.list_entries()
         )
         return messages.ListResponse(models=infos).SerializeToString()
@@ -127,7 +127,7 @@ class InferenceService:
         formats = {name: text for name, text in request.formats.items() if text}
         description = await model.describe(shapes, formats, request.profile if request.HasField("profile") else None)
         return messages.DescribeResponse(
-            description=write_description(_info(model), description),
+            description=write_description(model_info(model), description),
             shared_memory=self._access.shared_memory and self._access.may_manage(metadata_of(context)),
         ).SerializeToString()
 
@@ -160,10 +160,10 @@ async def _narrate(
         model = await task
     finally:
         task.cancel()
-    await context.write(reply_type(loaded=write_description(_info(model), model.description)).SerializeToString())
+    await context.write(reply_type(loaded=write_description(model_info(model), model.description)).SerializeToString())
 
 
-def _info(model: Model) -> messages.ModelInfo:
+def model_info(model: Model) -> messages.ModelInfo:
     return messages.ModelInfo(
         name=model.name, version=model.version, steps_by_backend=model.steps_by_backend, loaded=True
     )

@@ -16,8 +16,8 @@ differentiates(ASSIGN)(lambda site, g, variable, value: [None, g])
 differentiates("Expand")(lambda site, g, x, shape: [unbroadcast(g, site.y, x)])
 differentiates("Trilu")(lambda site, g, x, *k: [site.out.Trilu(g, *k, upper=site.call["upper"])])
 differentiates("SpaceToDepth")(lambda site, g, x: [site.out.DepthToSpace(g, blocksize=site.call["blocksize"])])
-# Their results depend on a tensor's shape or type alone.
-differentiates("EyeLike", "RandomNormalLike", "RandomUniformLike")(lambda site, g, x: [])
+# Its result depends on a tensor's shape and type alone.
+differentiates("EyeLike")(lambda site, g, x: [])
 
 
 @differentiates("Reshape", "Flatten", "Squeeze", "Unsqueeze")

@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from inferloom.graph import sizes
+from inferloom.graph.bodies import CAPTURES
 from inferloom.graph.facts import Fact, declared, fact, input_facts, set_fact
 from inferloom.graph.layers import fix, is_fixed, runs_after
 from inferloom.graph.marks import LITERAL
@@ -151,7 +152,8 @@ def _parameters(node: ir.Node) -> list[tuple[list[ir.Value], list[np.dtype]]]:
         return [([value], []) for value in node.inputs if value is not None]
     allowed = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
     sets: dict[tuple[str, int], list[ir.Value]] = {}
-    for formals, values in ((schema.inputs, node.inputs), (schema.outputs, node.outputs)):
+    own = node.inputs[: len(node.inputs) - len(node.meta.get(CAPTURES, ()))]
+    for formals, values in ((schema.inputs, own), (schema.outputs, node.outputs)):
         for slot, value in enumerate(values if formals else ()):
             formal = formals[min(slot, len(formals) - 1)]
             if value is not None:

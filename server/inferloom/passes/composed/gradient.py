@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from inferloom.errors import InvalidArgumentError, UnsupportedError
 from inferloom.graph.facts import fact
-from inferloom.graph.layers import label, tensors_by_name
+from inferloom.graph.layers import label, name_of, run_after, tensors_by_name
 from inferloom.graph.ordering import Ordered, post_order
 from inferloom.ops.base import DependsOnDataError, qualified_name, widened
 from inferloom.ops.emit import Emitter, Expression
@@ -39,7 +39,7 @@ def gradient(graph: ir.Graph, context: Context) -> None:
     )
     if "grad_ys_out_grad" in names and len(seeds) != len(ys):
         raise InvalidArgumentError(f"there are {len(seeds)} seeds for {len(ys)} ys")
-    _check(ys, xs)
+    reached = _check(ys, xs)
 
     varying = set(xs)
     for node in nodes:
@@ -69,6 +69,8 @@ def gradient(graph: ir.Graph, context: Context) -> None:
     for x in xs:
         out.prefix = f"{x.name}_grad"
         graph.outputs.append(out.Identity(total(x) or out.filled(out.old(x), 0), name=out.prefix).value)
+        # So that a gradient takes the inputs that the ys take, even those that it has no use for.
+        run_after(graph[-1], [name_of(value) for value in graph.inputs if value in reached])
 
 
 def _is_real(value: ir.Value) -> bool:
@@ -76,7 +78,9 @@ def _is_real(value: ir.Value) -> bool:
     return dtype is None or widened(np.empty(0, dtype)).dtype.kind == "f"
 
 
-def _check(ys: list[ir.Value], xs: list[ir.Value]) -> None:
+def _check(ys: list[ir.Value], xs: list[ir.Value]) -> set[ir.Value]:
+    """Gives the tensors that the ys depend on."""
+
     def sources(value: ir.Value) -> list[ir.Value]:
         producer = value.producer()
         return [] if producer is None else [each for each in producer.inputs if each is not None]
@@ -90,23 +94,21 @@ def _check(ys: list[ir.Value], xs: list[ir.Value]) -> None:
             raise InvalidArgumentError(
                 f"{value.name!r} is {fact(value).dtype}; gradients are for floating-point tensors"
             )
+    return reached
 
 
 def _seed(y: Expression, given: ir.Value | None) -> Expression:
-    out = y.out
+    out, ones = y.out, y.out.filled(y, 1)
     if given is None:
-        return out.filled(y, 1)
-    seed = (
-        Expression(out, given, y.dtype) if given.is_graph_input() and given.type is None else out.old(given).to(y.dtype)
-    )
+        return ones
+    seed = out.old(given)
     if seed.fact.shape is not None and y.fact.shape is not None:
         pairs = zip(reversed(seed.shape), reversed(y.shape), strict=False)
         if seed.rank > y.rank or any(isinstance(a, int) and isinstance(b, int) and a not in (1, b) for a, b in pairs):
             raise InvalidArgumentError(f"the seed of {y.value.name!r} is {list(seed.shape)}; expected {list(y.shape)}")
-        if seed.shape == y.shape:
-            return seed
-    # The Reshape refuses a seed that is larger than y.
-    return out.Reshape(out.Expand(seed, out.shape_of(y)), out.shape_of(y), allowzero=1)
+    # The product broadcasts the seed, and gives y's type to one that has none. The Reshape refuses one larger than y.
+    product = ones * (seed if given.is_graph_input() and given.type is None else seed.to(y.dtype))
+    return out.Reshape(product, out.shape_of(y), allowzero=1)
 
 
 def _backward(node: ir.Node, out: Emitter, gradients: list[Expression | None], count: int) -> list[Expression | None]:
