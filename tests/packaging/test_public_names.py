@@ -10,17 +10,24 @@ import inferloom
 import inferloom_client
 from inferloom.cli import app
 from inferloom.serving.metrics import Metrics
-from inferloom_client.v1 import inference_pb2, network_pb2, tensor_pb2
+from inferloom_client._workspace import Workspace
+from inferloom_client.v1 import graph_pb2, inference_pb2, network_pb2, tensor_pb2
 
 PINNED = Path(__file__).with_name("public_names.txt")
 
 
 def python_names():
-    for package in (inferloom, inferloom.onnx_backend, inferloom_client):
+    for package in (inferloom, inferloom.onnx_backend, inferloom.symbol, inferloom_client):
         for name in package.__all__:
             assert getattr(package, name)
             yield f"python {package.__name__}.{name}"
-    for client in (inferloom_client.Client, inferloom_client.AsyncClient):
+    for client in (
+        inferloom_client.Client,
+        inferloom_client.AsyncClient,
+        inferloom.symbol.Symbol,
+        inferloom.symbol.Graph,
+        Workspace,
+    ):
         yield from (f"python {client.__name__}.{name}" for name in vars(client) if not name.startswith("_"))
 
 
@@ -31,7 +38,7 @@ def command_names():
 
 
 def wire_names():
-    for file in (inference_pb2.DESCRIPTOR, network_pb2.DESCRIPTOR, tensor_pb2.DESCRIPTOR):
+    for file in (graph_pb2.DESCRIPTOR, inference_pb2.DESCRIPTOR, network_pb2.DESCRIPTOR, tensor_pb2.DESCRIPTOR):
         for service in file.services_by_name.values():
             yield from (f"rpc {method.full_name}" for method in service.methods)
         for outer in file.message_types_by_name.values():

@@ -172,7 +172,6 @@ def test_a_mutated_variable_is_state(sym):
     network = inferloom.load(model)
     assert network.run({"step": 2}) == {"change": 2, "write_output": 12}
     with network.session() as session:
-        session.keep_state("write_output", "total")
         session.set_input("step", np.float32(2))
         assert [session.run()["write_output"] for _ in range(3)] == [12, 14, 16]
 

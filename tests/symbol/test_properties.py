@@ -224,3 +224,12 @@ def test_the_work_on_a_chain_is_in_proportion_to_its_length():
 
     use_a_chain(2)
     assert calls(400) < 8.1 * calls(50)
+
+
+@pytest.mark.parametrize("name", [name for name in sym.list_passes() if name.islower()])
+def test_each_of_the_optimisers_passes_keeps_results_by_itself(name):
+    for seed in range(2):
+        model, (feeds, *_) = random_graph(seed)
+        y = sym.Graph(sym.from_onnx(model)).apply_passes([name]).symbol
+        found = reference(y.to_onnx()).run({key: feeds[key] for key in y.list_input_names("required")})
+        assert_close(found, reference(model).run(feeds))

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from inferloom.graph.bodies import CAPTURES
 from inferloom.graph.facts import fact, input_facts
 from inferloom.graph.layers import all_graphs, has_layers, layers_of, set_layers, subgraphs
 from inferloom.graph.weights import to_numpy
@@ -50,7 +51,7 @@ def _composition(writer: Writer, node: ir.Node, call: Call) -> _Results:
 def _function_body(writer: Writer, node: ir.Node, call: Call) -> _Results:
     if operator_for(call) or (function := standard.function_body(node, call, input_facts(node))) is None:
         return None
-    captured = node.meta.get(standard.CAPTURES, [])
+    captured = node.meta.get(CAPTURES, [])
     own = len(node.inputs) - len(captured)
     actual = dict(zip(function.inputs, [*node.inputs[:own], *[None] * len(function.inputs)], strict=False))
     outer = dict(zip(captured, node.inputs[own:], strict=True))

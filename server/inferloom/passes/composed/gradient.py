@@ -39,7 +39,8 @@ def gradient(graph: ir.Graph, context: Context) -> None:
     )
     if "grad_ys_out_grad" in names and len(seeds) != len(ys):
         raise InvalidArgumentError(f"there are {len(seeds)} seeds for {len(ys)} ys")
-    reached = _check(ys, xs)
+    _check(ys, xs)
+    reached = _upstream([*ys, *seeds])
 
     varying = set(xs)
     for node in nodes:
@@ -69,7 +70,7 @@ def gradient(graph: ir.Graph, context: Context) -> None:
     for x in xs:
         out.prefix = f"{x.name}_grad"
         graph.outputs.append(out.Identity(total(x) or out.filled(out.old(x), 0), name=out.prefix).value)
-        # So that a gradient takes the inputs that the ys take, even those that it has no use for.
+        # So that a gradient takes the inputs that the ys and seeds take, even those that it has no use for.
         run_after(graph[-1], [name_of(value) for value in graph.inputs if value in reached])
 
 
@@ -78,14 +79,16 @@ def _is_real(value: ir.Value) -> bool:
     return dtype is None or widened(np.empty(0, dtype)).dtype.kind == "f"
 
 
-def _check(ys: list[ir.Value], xs: list[ir.Value]) -> set[ir.Value]:
-    """Gives the tensors that the ys depend on."""
-
+def _upstream(values: list[ir.Value]) -> set[ir.Value]:
     def sources(value: ir.Value) -> list[ir.Value]:
         producer = value.producer()
         return [] if producer is None else [each for each in producer.inputs if each is not None]
 
-    reached = set(post_order(ys, sources))
+    return set(post_order(values, sources))
+
+
+def _check(ys: list[ir.Value], xs: list[ir.Value]) -> None:
+    reached = _upstream(ys)
     for x in xs:
         if x not in reached:
             raise InvalidArgumentError(f"{x.name!r} is unreachable: none of the ys depends on it")
@@ -94,7 +97,6 @@ def _check(ys: list[ir.Value], xs: list[ir.Value]) -> set[ir.Value]:
             raise InvalidArgumentError(
                 f"{value.name!r} is {fact(value).dtype}; gradients are for floating-point tensors"
             )
-    return reached
 
 
 def _seed(y: Expression, given: ir.Value | None) -> Expression:
