@@ -8,10 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from inferloom.errors import InvalidArgumentError
+from inferloom.ops.mutation import STATE
 from inferloom.runtime.signature import Signature
-
-# The metadata in which a file pairs inputs with the outputs that they continue, as JSON.
-_METADATA = "inferloom.state"
 
 
 class State:
@@ -31,15 +29,15 @@ class State:
     def keep_declared(self, model: ir.Model) -> None:
         pairs = None
         with contextlib.suppress(ValueError):
-            pairs = json.loads(model.metadata_props.get(_METADATA, "{}"))
+            pairs = json.loads(model.metadata_props.get(STATE, "{}"))
         if not (isinstance(pairs, dict) and all(isinstance(output, str) for output in pairs.values())):
-            raise InvalidArgumentError(f"its metadata {_METADATA!r} is not a JSON object of outputs by input")
+            raise InvalidArgumentError(f"its metadata {STATE!r} is not a JSON object of outputs by input")
         for input, output in pairs.items():
             self.keep(output, input)
 
     def declare(self, model: ir.Model) -> None:
         if self.pairs:
-            model.metadata_props[_METADATA] = json.dumps(self.pairs)
+            model.metadata_props[STATE] = json.dumps(self.pairs)
 
     def start_from(self, input: str, array: np.ndarray) -> None:
         """For the next run, and after each `reset`."""
