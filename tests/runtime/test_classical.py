@@ -67,6 +67,23 @@ def test_an_estimator_compiles_whole(estimator, target):
     assert_compiled(check(model, X))
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    ("estimator", "target"),
+    [
+        (svm.SVC(kernel="poly", coef0=0.5), "two classes"),
+        (svm.SVC(kernel="sigmoid"), "four classes"),
+        (svm.SVC(probability=True, random_state=0), "two classes"),
+        (svm.SVC(probability=True, random_state=0), "four classes"),
+        (svm.SVR(), "number"),
+        (svm.OneClassSVM(), "number"),
+    ],
+    ids=str,
+)
+def test_support_vector_machines(estimator, target):
+    check(to_onnx(estimator.fit(X[:60], TARGETS[target][:60]), X[:1]), X[200:])
+
+
 def test_a_pipeline_with_missing_values_categories_and_named_classes():
     x = np.concatenate([np.where(X > 1.5, np.nan, X), RANDOM.integers(0, 4, (len(X), 1))], 1, dtype=np.float32)
     columns = make_column_transformer(

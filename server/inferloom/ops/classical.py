@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from inferloom.graph.facts import fact
 from inferloom.graph.sizes import Shape
 from inferloom.ops.base import Call, Tensor, define
 from inferloom.ops.composing import Wire, Writer, composes
@@ -17,6 +18,8 @@ ML = "ai.onnx.ml"
 
 
 def as_rows(g: Writer, call: Call, x: Wire, dtype: Any = np.float32) -> Wire:
+    if fact(x.value).shape is None:
+        return g.Flatten(x.to(dtype), axis=-1)
     call.require(int(x.rank in (1, 2)), "its input has shape {}; expected [rows, features]", x.shape)
     return x.to(dtype) if x.rank == 2 else g.Unsqueeze(x.to(dtype), [0])
 

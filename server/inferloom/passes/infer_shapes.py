@@ -114,10 +114,8 @@ def _may_fold(node: ir.Node, call: Call, inputs: list[Fact], results: list[Fact]
 
 
 def _by_rule(node: ir.Node, call: Call, operator: Operator, inputs: Sequence[Fact | None]) -> list[Fact]:
-    if call.schema and call.schema.has_type_and_shape_inference_function:
-        types = standard.result_types(node, call, inputs)
-    else:
-        types = [each.dtype for each in standard.outline(node, call, operator, inputs)]
+    outlines = operator.facts and operator.facts(call, *inputs)
+    types = [each.dtype for each in outlines] if outlines else standard.result_types(node, call, inputs)
     shapes = operator.shapes(call, *inputs)
     results = [Fact(*pair) for pair in zip(types, shapes if isinstance(shapes, list) else [shapes], strict=True)]
     inherited = {size for each in inputs if each for size in each.shape or ()}
