@@ -27,7 +27,7 @@ def external_locations(model_file: Path) -> list[PurePosixPath]:
     """
     with model_file.open("rb") as file:
         try:
-            locations = set(_find_locations(_FileBytes(file)))
+            locations = set(_find_locations(FileBytes(file)))
         except ValueError:
             return []
     return sorted(set(map(check_location, locations)))
@@ -41,7 +41,7 @@ def check_location(location: str) -> PurePosixPath:
     return path
 
 
-class _FileBytes:
+class FileBytes:
     """Not a mapping, which would kill the process if the file were being overwritten."""
 
     def __init__(self, file: BinaryIO) -> None:
@@ -58,7 +58,7 @@ class _FileBytes:
         return data
 
 
-def _find_locations(buffer: _FileBytes) -> Iterator[str]:
+def _find_locations(buffer: FileBytes) -> Iterator[str]:
     pending = [("model", 0, buffer.size)]
     while pending:
         kind, start, end = pending.pop()

@@ -3,13 +3,17 @@
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 
+import numpy as np
+import onnx
 import pytest
 
 import inferloom
 from inferloom.backends import cache
-from inferloom.runtime import cache_counts
-from tests.runtime.harness import build
+from inferloom.runtime import Engine, Options, cache_counts
+from inferloom.runtime import engine as engine_module
+from tests.runtime.harness import assert_close, assert_same_bits, build, reference
 
 MODEL = build("[secret_layer] a = Neg(secret_input); y = Softmax(a)", {"secret_input": "float[secret_size]"})
 
@@ -69,3 +73,71 @@ inferloom.load(sys.stdin.buffer.read(), cache_dir=sys.argv[1])
     assert len(list((tmp_path / "kernels").iterdir())) == 1
     assert compiles(tmp_path) >= 2
     assert compiles(tmp_path) == 0
+
+
+def stored_model(path, factor=1.0):
+    """Packed, transposed, reversed, folded and gathered weights, a guard and a check."""
+    chain = "; ".join(f"h{number + 1} = Tanh(h{number})" for number in range(16))
+    body = f"""[embed] e = Gather(table, ids); t = Transpose(w); [dense] p = MatMul(e, t); n = Neg(b)
+        r = Slice(n, last, first, axis, last); h0 = Add(p, r); {chain}; y = Add(h16, x)"""
+    random = np.random.default_rng(0)
+    weights = {
+        "table": "float[30,100]",
+        "w": (random.normal(0, 0.1, (200, 100)) * factor).astype("f"),
+        "b": "float[200]",
+    }
+    bounds = {"last": [-1], "first": [-999], "axis": [0]}
+    onnx.save(build(body, {"ids": "int64[n]", "x": "float[m,1]"}, weights | bounds), path)
+    return path
+
+
+FEEDS = {"ids": np.arange(20), "x": np.ones((1, 1), "f")}
+
+
+def answer(engine, feeds=FEEDS, outputs=None):
+    engine.run([request := engine.request(feeds, outputs)])
+    return request.error or request.results
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    """One entry for each plan that is built."""
+    built, plan = [], engine_module.Plan
+    monkeypatch.setattr(engine_module, "Plan", lambda *given: built.append(None) or plan(*given))
+    return built
+
+
+def test_a_stored_plan_is_the_same_network(tmp_path, builds):
+    options, file = Options(("cpu", "reference"), cache_dir=tmp_path), stored_model(tmp_path / "m.onnx")
+    built, stored = Engine(file, options), Engine(file, options)
+    assert len(builds) == 1
+    assert (stored.steps, stored.describe(), stored.memory_bytes) == (built.steps, built.describe(), built.memory_bytes)
+    assert_same_bits(answer(stored), answer(built))
+    assert_close(answer(stored), reference(file).run(FEEDS))
+    assert "'embed' (Gather): index 30" in str(answer(stored, FEEDS | {"ids": np.array([30])}))
+    assert "do not broadcast" in str(answer(stored, FEEDS | {"x": np.ones((3, 1), "f")}))
+    before = stored.memory_bytes
+    assert_same_bits(answer(stored, outputs=["p"]), answer(built, outputs=["p"]))
+    assert stored.memory_bytes - before < 200 * 100
+
+
+def test_a_stored_plan_serves_no_other_weights_or_options(tmp_path, builds):
+    options, file = Options(("cpu",), cache_dir=tmp_path), stored_model(tmp_path / "m.onnx")
+    Engine(file, options)
+    changed = Engine(stored_model(file, 2.0), options)
+    Engine(file, replace(options, disabled_rules=("recognise_gelu",)))
+    assert len(builds) == 3
+    assert_close(answer(changed), reference(file).run(FEEDS))
+
+
+@pytest.mark.parametrize("place", [2, 5000, -5])
+def test_a_damaged_plan_is_built_again(tmp_path, builds, place):
+    options, file = Options(("cpu",), cache_dir=tmp_path), stored_model(tmp_path / "m.onnx")
+    expected = answer(Engine(file, options))
+    (entry,) = (tmp_path / "plans").iterdir()
+    damaged = bytearray(entry.read_bytes())
+    damaged[place] ^= 0x40
+    entry.write_bytes(damaged)
+    assert_same_bits(answer(Engine(file, options)), expected)
+    Engine(file, options)
+    assert len(builds) == 2

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import pickle
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -80,6 +81,10 @@ class Stage(ABC):
     @abstractmethod
     def run(self, frames: Sequence[Frame]) -> None: ...
 
+    def __reduce__(self) -> Any:
+        """A stage that can be kept in a stored plan overrides this."""
+        raise pickle.PicklingError(f"{type(self).__name__} cannot be stored")
+
     def run_timed(self, frame: Frame) -> None:
         """Run, and add to the frame's timings. A stage that cannot time its steps one by one counts as one step."""
         read = sum(getattr(frame.tensors[name], "nbytes", 0) for name in self.inputs)
@@ -121,6 +126,11 @@ class Backend(ABC):
     @abstractmethod
     def survey() -> tuple[bool, str]:
         """Whether it can run on this machine, and on what or why not."""
+
+    @property
+    def fingerprint(self) -> str | None:
+        """All that its refusals and stages depend on, beyond the options. None keeps its plans from being stored."""
+        return None
 
     @abstractmethod
     def refusal(self, node: ir.Node) -> str | None:

@@ -23,8 +23,10 @@ def check_size(model: ir.Model, max_layers: int, max_nesting: int) -> None:
             measured[graph] = layers, depth
         layers, depth = measured.get(graph, (0, 0))
         if len(path) + depth > max_nesting:
-            raise ResourceExhaustedError(f"its subgraphs and functions are nested more than {max_nesting} deep")
+            raise ResourceExhaustedError(
+                f"its subgraphs and functions are nested more than {max_nesting} deep (--max-nesting)"
+            )
         return layers, depth
 
     if (layers := measure(model.graph, ())[0]) > max_layers:
-        raise ResourceExhaustedError(f"it has {layers:,} layers, and the limit is {max_layers:,}")
+        raise ResourceExhaustedError(f"it has {layers:,} layers, and the limit is {max_layers:,} (--max-layers)")

@@ -1,10 +1,12 @@
 """Reads an ONNX model into a well-formed graph that nothing changes afterwards, or says what is wrong with it."""
 
 import copy
+import hashlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import onnx
 import onnx_ir as ir
@@ -12,8 +14,9 @@ from google.protobuf.message import DecodeError
 
 from inferloom.errors import InvalidArgumentError, InvalidModelError, NotFoundError, UnsupportedError
 from inferloom.graph.layers import all_graphs, forget_layers, name_everything
+from inferloom.graph.outline import outline
 from inferloom.graph.snapshot import Snapshot
-from inferloom.graph.weights import LFS_POINTER, load_weights
+from inferloom.graph.weights import LFS_POINTER, decoded, load_weights
 
 Source = str | os.PathLike[str] | bytes | onnx.ModelProto
 
@@ -32,6 +35,8 @@ class UserModel:
 
     model: ir.Model
     snapshot: Snapshot
+    # Of the graph and all its weights, for a model that was read from a file.
+    digest: str | None
 
 
 def read(
@@ -42,7 +47,41 @@ def read(
 ) -> UserModel:
     """`prepare` may check the model and replace its weights before they are copied."""
     file = Path(source).expanduser().absolute() if isinstance(source, str | os.PathLike) else None
-    model = _deserialize(_without_maps(_parse(file or source)))
+    if file is None:
+        return _read(_deserialize(_without_maps(_parse(source))), None, snapshot_folder, progress, prepare, None)
+    try:
+        with file.open("rb") as opened:
+            message, spans = outline(opened)
+            model = _deserialize(proto := _without_maps(_parse(message)))
+            for number, span in spans.items():
+                _read_later(model.graph.initializers.get(proto.graph.initializer[number].name), opened, *span)
+            return _read(model, file, snapshot_folder, progress, prepare, hashlib.sha256(message))
+    except FileNotFoundError:
+        raise NotFoundError(f"there is no file {file!s}") from None
+    except OSError as error:
+        raise InvalidArgumentError(f"{file!s} cannot be read: {error.strerror}") from None
+
+
+def _read_later(weight: ir.Value | None, file: BinaryIO, start: int, end: int) -> None:
+    empty = None if weight is None else weight.const_value
+    if weight is None or empty is None or isinstance(empty, ir.ExternalTensor):
+        return
+
+    def tensor() -> ir.Tensor:
+        file.seek(start)
+        return ir.Tensor(decoded(file.read(end - start), empty), empty.dtype)
+
+    weight.const_value = ir.LazyTensor(tensor, empty.dtype, ir.Shape(empty.shape.numpy()), name=empty.name)
+
+
+def _read(
+    model: ir.Model,
+    file: Path | None,
+    snapshot_folder: Path,
+    progress: Callable[[int, int], None],
+    prepare: Callable[[ir.Model], None],
+    digest: Any,
+) -> UserModel:
     _check(model)
     for root in (model.graph, *(function.graph for function in model.functions.values())):
         for node in ir.traversal.RecursiveGraphIterator(root):
@@ -50,7 +89,8 @@ def read(
     name_everything(model.graph)
     prepare(model)
     try:
-        return UserModel(model, load_weights(model, file, snapshot_folder, progress))
+        snapshot = load_weights(model, file, snapshot_folder, progress, digest)
+        return UserModel(model, snapshot, digest and digest.hexdigest())
     except OSError as error:
         raise InvalidArgumentError(f"its weights could not be copied: {error}") from None
 
@@ -58,13 +98,6 @@ def read(
 def _parse(source: Source) -> onnx.ModelProto:
     if isinstance(source, onnx.ModelProto):
         return source
-    if isinstance(source, Path):
-        try:
-            source = source.read_bytes()
-        except FileNotFoundError:
-            raise NotFoundError(f"there is no file {source!s}") from None
-        except OSError as error:
-            raise InvalidArgumentError(f"{source!s} cannot be read: {error.strerror}") from None
     if not isinstance(source, bytes):
         raise InvalidArgumentError(f"a model is a path, bytes or a ModelProto, not {type(source).__name__}")
     if not source:

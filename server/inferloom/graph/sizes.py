@@ -48,6 +48,10 @@ class Expression:
         (monomial, factor), *others = terms.items()
         self.atom = monomial[0] if not others and factor == 1 and len(monomial) == 1 else None
 
+    def __reduce__(self) -> tuple[type, tuple[_Terms]]:
+        """The hash is of the atoms' identities, which do not outlast a pickle."""
+        return Expression, (self.terms,)
+
     def __hash__(self) -> int:
         return self._hash
 

@@ -9,7 +9,7 @@ import os
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -17,15 +17,20 @@ _ALIGNMENT = 64
 
 
 class Snapshot:
-    """Read-only `arrays` with the same contents as the given ones, which are consumed one at a time."""
+    """Read-only `arrays` with the same contents as the given ones, which are consumed one at a time.
 
-    def __init__(self, arrays: Iterable[np.ndarray], folder: Path) -> None:
+    A hash object in `digest` is updated with them.
+    """
+
+    def __init__(self, arrays: Iterable[np.ndarray], folder: Path, digest: Any = None) -> None:
         with _open_unlinked(folder) as file:
             places = []
             for array in arrays:
                 file.write(bytes(-file.tell() % _ALIGNMENT))
                 places.append((array.shape, array.dtype, file.tell()))
-                file.write(array.reshape(-1).view(np.uint8).data)
+                file.write(data := array.reshape(-1).view(np.uint8).data)
+                if digest:
+                    digest.update(data)
             file.write(bytes(_ALIGNMENT))
             file.flush()
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

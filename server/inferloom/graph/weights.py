@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -16,7 +17,9 @@ LFS_POINTER = b"version https://git-lfs"
 _Holder = ir.Value | tuple[ir.Node, str]
 
 
-def load_weights(model: ir.Model, file: Path | None, folder: Path, progress: Callable[[int, int], None]) -> Snapshot:
+def load_weights(
+    model: ir.Model, file: Path | None, folder: Path, progress: Callable[[int, int], None], digest: Any = None
+) -> Snapshot:
     """Replace every tensor of `model` by a copy that depends on neither the parsed message nor the user's files."""
     numbers = []
     for holder, tensor in list(_tensors(model)):
@@ -31,7 +34,7 @@ def load_weights(model: ir.Model, file: Path | None, folder: Path, progress: Cal
             yield _load(tensor, file)
             progress(done, len(numbers))
 
-    snapshot = Snapshot(arrays(), folder)
+    snapshot = Snapshot(arrays(), folder, digest)
     for (holder, tensor), array in zip(numbers, snapshot.arrays, strict=True):
         _put(holder, ir.Tensor(array, tensor.dtype, name=tensor.name))
     return snapshot
@@ -77,15 +80,19 @@ def _load(tensor: ir.TensorProtocol, file: Path | None) -> np.ndarray:
             raise ValueError("a dimension is negative")
         if not isinstance(tensor, ir.ExternalTensor):
             return tensor.numpy()
-        data = _read_external(tensor, file)
-        if tensor.dtype.bitwidth >= 8:
-            return np.frombuffer(data, tensor.dtype.numpy()).reshape(tensor.shape.numpy())
-        packed = onnx.TensorProto(data_type=tensor.dtype, dims=tensor.shape.numpy(), raw_data=data)
-        return ir.serde.deserialize_tensor(packed).numpy()
+        return decoded(_read_external(tensor, file), tensor)
     except (ValueError, TypeError, AssertionError) as error:
         raise InvalidModelError(
             f"weight {tensor.name!r} is not a whole tensor of shape {tensor.shape}: {error}"
         ) from None
+
+
+def decoded(data: bytes, tensor: ir.TensorProtocol) -> np.ndarray:
+    """The elements of `tensor`, from its raw data."""
+    if tensor.dtype.bitwidth >= 8:
+        return np.frombuffer(data, tensor.dtype.numpy()).reshape(tensor.shape.numpy())
+    packed = onnx.TensorProto(data_type=tensor.dtype, dims=tensor.shape.numpy(), raw_data=data)
+    return ir.serde.deserialize_tensor(packed).numpy()
 
 
 def _read_external(tensor: ir.ExternalTensor, file: Path | None) -> bytes:

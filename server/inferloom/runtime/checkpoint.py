@@ -1,7 +1,7 @@
 """Between stages: learn sizes from the tensors that now exist, and check every guard that those sizes decide."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -36,9 +36,11 @@ class Checkpoint:
                 later.append(guard)
         waiting[:] = later
         self._symbols = tuple(sizes.symbols_of(guards))
-        self._broken = functools.lru_cache(_REMEMBERED)(
-            functools.partial(_first_broken, [*guards.values()], self._symbols)
-        )
+        self._guards = list(guards.values())
+
+    @functools.cached_property
+    def _broken(self) -> Callable[..., Guard | None]:
+        return functools.lru_cache(_REMEMBERED)(functools.partial(_first_broken, self._guards, self._symbols))
 
     def apply(self, frame: Frame) -> None:
         known = frame.sizes

@@ -23,11 +23,14 @@ from inferloom.runtime.options import Options
 from inferloom.runtime.placement import Preferences, Wish
 from inferloom.runtime.plan import Plan, unreported
 from inferloom.runtime.signature import Signature
+from inferloom.runtime.stored_plans import StoredPlan
 from inferloom.runtime.view import ModelView
 from inferloom_client.descriptors import Description, MemoryPlacement, TensorDescriptor
 from inferloom_client.steps import Fusion, Timing
 
 _MOST_VARIANTS = 8
+# A smaller network is built about as fast as it is read.
+_FEWEST_STORED_LAYERS = 16
 _MOST_PROFILED_RUNS = 1000
 
 
@@ -85,8 +88,8 @@ class Engine:
             compiles = any(backend.compiles for backend in self.preferences)
             placement = tuple(backend.name for backend in self.preferences) if compiles else None
             self._key = PlanKey(self.output_names, frozenset(), options.precision, placement)
-            self._plan = self._build(self._key, report)
-            self._description = self._placed(self.signature.describe({}, {}))
+            self._plan, description = self._main_plan(report)
+            self._description = self._placed(description)
         # The view must not hold the engine, or the last reference to it would not free it.
         self.view = ModelView(self.model, self.name, [backend.name for backend in self.preferences], self.placed().copy)
 
@@ -244,6 +247,21 @@ class Engine:
                 if len(self._variants) > _MOST_VARIANTS:
                     self._variants.popitem(last=False)
             return plan
+
+    def _main_plan(self, progress: Progress) -> tuple[Plan, Description]:
+        options, stored = self.options, None
+        fingerprints = [backend.fingerprint for backend in self.preferences]
+        if self._user.digest and None not in fingerprints and len(self.model.graph) >= _FEWEST_STORED_LAYERS:
+            choices = (options.precision, options.request_bytes, options.hints, options.pins, options.disabled_rules)
+            recipe = ascii((self._user.digest, fingerprints, choices))
+            stored = StoredPlan(options.cache_folder, recipe, self._user.snapshot.arrays, self.preferences)
+        found: tuple[Plan, Description] | None = stored.read() if stored else None
+        if found is None:
+            found = self._build(self._key, progress), self.signature.describe({}, {})
+            if stored:
+                stored.write(found)
+            self._user.snapshot.release_pages()
+        return found
 
     def _build(self, key: PlanKey, progress: Progress) -> Plan:
         graph = specialise(self._user.model, key.outputs, key.supplied)

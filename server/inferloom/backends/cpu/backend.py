@@ -11,20 +11,21 @@ import onnx_ir as ir
 
 from inferloom.backends import lowering
 from inferloom.backends.base import Backend, Progress, Settings, Stage, Step
-from inferloom.backends.cache import KernelCache
+from inferloom.backends.cache import KernelCache, release_digest
 from inferloom.backends.cpu.abi import ENTRY, Kernel
 from inferloom.backends.cpu.attention import attention_kernel
-from inferloom.backends.cpu.compiler import Library, cached_object
+from inferloom.backends.cpu.compiler import Library, cached_object, compile_object, toolchain
 from inferloom.backends.cpu.loops import loop_kernel, sweep_kernel
 from inferloom.backends.cpu.memory import Memory, Weights
 from inferloom.backends.cpu.methods import BFLOAT16, product_kernels
 from inferloom.backends.cpu.pool import the_pool
-from inferloom.backends.cpu.stage import CpuStage, Resources
+from inferloom.backends.cpu.stage import Call, Compiled, CpuStage, Resources
 from inferloom.backends.cpu.target import Target, host, usable_cores
 from inferloom.backends.cpu.tiles import Tiles
-from inferloom.backends.lowering.binding import Address
+from inferloom.backends.lowering import Program
+from inferloom.backends.lowering.binding import Address, Argument
 from inferloom.backends.lowering.launches import Attention, Launch, Product, Sweep
-from inferloom.backends.lowering.terms import FLOAT32, working_type
+from inferloom.backends.lowering.terms import BOOL, FLOAT32, Check, Constant, working_type
 from inferloom.backends.lowering.views import View
 from inferloom.graph.facts import fact
 
@@ -56,6 +57,10 @@ class CpuBackend(Backend):
         cores = usable_cores()
         return True, f"{target.cpu} with {target.name}, {cores} core{'s' * (cores > 1)}"
 
+    @property
+    def fingerprint(self) -> str:
+        return toolchain(self._target)
+
     def refusal(self, node: ir.Node) -> str | None:
         values = (value for value in (*node.inputs, *node.outputs) if value is not None)
         if not self._target.has_half and any(str(fact(value).dtype) == "float16" for value in values):
@@ -63,39 +68,47 @@ class CpuBackend(Backend):
         return lowering.refusal(node)
 
     def compile(self, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], progress: Progress) -> Stage:
-        if not self._has_told:
-            self._has_told = True
-            _log.warning(
-                "This processor has no fast %s products, so layers on it stay in fp32", self.settings.precision
-            )
         program = lowering.lower(nodes, outputs, self._operand_type)
-        steps, kernels, names, objects = [], [], [], {}
-        loaded = dict(self._loaded)
+        compiled = Compiled(Program([], program.inputs, program.outputs))
         for done, launch in enumerate(program.launches):
             progress("compiling", done, len(program.launches))
             *preparing, last = self._kernels(launch)
             last.cost = launch.cost
             for kernel in (*preparing, last):
                 name = f"{ENTRY}_{hashlib.sha256(kernel.source.encode()).hexdigest()[:32]}"
-                if name not in objects and name not in loaded:
-                    objects[name] = self._object(kernel.source.replace(f"@{ENTRY}(", f"@{name}("))
-                steps.append(Step(self.name, launch.layers, kernel.name))
-                kernels.append(kernel)
-                names.append(name)
-        if objects:
-            fresh = dict.fromkeys(objects, self._load(list(objects.values())))
-            loaded |= fresh
-            self._loaded.update(fresh)
-        libraries, entries = {loaded[name] for name in names}, [loaded[name].address(name) for name in names]
-        pool = the_pool(self._cache)
+                if name not in compiled.objects:
+                    source = kernel.source.replace(f"@{ENTRY}(", f"@{name}(")
+                    compiled.objects[name] = cached_object(source, self._target, self._cache)
+                compiled.steps.append(Step(self.name, launch.layers, kernel.name))
+                compiled.calls.append(Call(name, [_portable(each) for each in kernel.row], kernel.cost))
+        stage = self.stage_of(compiled)
         self._cache.trim()
         progress("compiling", len(program.launches), len(program.launches))
-        threads = min(self.settings.threads or pool.size, pool.size)
-        resources = Resources(pool, self._memory, threads, self.settings.max_request_bytes)
-        return CpuStage(program, steps, kernels, entries, libraries, resources)
+        return stage
 
-    def _object(self, source: str) -> bytes:
-        return cached_object(source, self._target, self._cache)
+    def stage_of(self, compiled: Compiled) -> Stage:
+        """Load what this or an earlier process compiled."""
+        if not self._has_told:
+            self._has_told = True
+            _log.warning(
+                "This processor has no fast %s products, so layers on it stay in fp32", self.settings.precision
+            )
+        loaded = {name: library for name in compiled.objects if (library := self._loaded.get(name))}
+        if missing := [name for name in compiled.objects if name not in loaded]:
+            loaded |= dict.fromkeys(missing, self._load([compiled.objects[name] for name in missing]))
+            self._loaded.update(loaded)
+        rows = [
+            [self._tile_table(each) if isinstance(each, Tiles) else each for each in call.row]
+            for call in compiled.calls
+        ]
+        for buffer in {each.buffer for call in compiled.calls for each in call.row if isinstance(each, Address)}:
+            if buffer.constant is not None and buffer.key is not None:
+                self._weights.adopt(buffer.key, buffer.constant)
+        pool = the_pool(self._cache)
+        threads = min(self.settings.threads or pool.size, pool.size)
+        entries = {name: library.address(name) for name, library in loaded.items()}
+        resources = Resources(pool, self._memory, threads, self.settings.max_request_bytes, set(loaded.values()))
+        return CpuStage(compiled, rows, entries, resources, self.stage_of)
 
     def _load(self, objects: list[bytes]) -> Library:
         return Library(objects, self._target)
@@ -115,7 +128,16 @@ class CpuBackend(Backend):
 
     def _tile_table(self, tiles: Tiles) -> Address:
         if tiles not in _loaded_tiles:
-            library = self._load([self._object(tiles.source())])
+            # Writing their source takes longer than all else in a small load, so they are not found by it.
+            recipe = f"{release_digest()} {toolchain(self._target)} {tiles}"
+            library = self._load([self._cache.get(recipe, lambda: compile_object(tiles.source(), self._target))])
             entries = [library.address(name) for name in tiles.names()]
-            _loaded_tiles.setdefault(tiles, (library, View.of(np.array(entries, np.int64), None)))
+            _loaded_tiles.setdefault(tiles, (library, View.of(np.array(entries, np.int64), tiles)))
         return Address(_loaded_tiles[tiles][1].buffer)
+
+
+def _portable(argument: Argument | Check) -> Argument | Check | Tiles:
+    """The argument without what belongs to this process, or to the kernel's making."""
+    if isinstance(argument, Address) and isinstance(argument.buffer.key, Tiles):
+        return argument.buffer.key
+    return Check(Constant(True, BOOL), argument.layer, argument.message) if isinstance(argument, Check) else argument

@@ -31,9 +31,13 @@ class Library:
         self._engine.detach()
 
 
+def toolchain(target: Target) -> str:
+    """All that object code depends on beyond its source."""
+    return f"{llvmlite.__version__} {_TUNING} {target}"
+
+
 def cached_object(source: str, target: Target, cache: KernelCache) -> bytes:
-    recipe = f"{llvmlite.__version__} {_TUNING} {target}\n{source}"
-    return cache.get(recipe, lambda: compile_object(source, target))
+    return cache.get(f"{toolchain(target)}\n{source}", lambda: compile_object(source, target))
 
 
 def compile_object(source: str, target: Target) -> bytes:

@@ -61,6 +61,10 @@ class Weights:
             self._arrays[key] = array
         return array
 
+    def adopt(self, key: Hashable, array: np.ndarray) -> None:
+        """Share an array of a stored plan with the plans to come."""
+        self._arrays[key] = array
+
 
 class Memory:
     """Where the buffers of a network's runs come from. Thread-safe."""

@@ -67,8 +67,8 @@ def paired(launch: Launch, product: Product, target: Target, weights: Weights) -
         )
         scaled.append(matrix)
 
-    key = (key_of(b), tiles)
-    factors = weights.get((key, "factors"), (3, max(padded, columns)), FLOAT32, fill)
+    key = (key_of(b), tiles, "factors")
+    factors = weights.get(key, (3, max(padded, columns)), FLOAT32, fill)
     panels = packed_weights(
         weights,
         product,

@@ -2,19 +2,42 @@
 
 import itertools
 import time
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from inferloom.backends.base import Frame, Step, Timing
-from inferloom.backends.cpu.abi import SCRATCH_BYTES, Kernel
+from inferloom.backends.base import Frame, Stage, Step, Timing
+from inferloom.backends.cpu.abi import SCRATCH_BYTES
+from inferloom.backends.cpu.compiler import Library
 from inferloom.backends.cpu.memory import Memory, address_of
 from inferloom.backends.cpu.pool import Pool
+from inferloom.backends.cpu.tiles import Tiles
 from inferloom.backends.lowering import Program
+from inferloom.backends.lowering.binding import Argument
 from inferloom.backends.lowering.stage import Bound, CompiledStage, Header
+from inferloom.backends.lowering.terms import Check
 from inferloom.backends.lowering.views import Buffer
 from inferloom.graph import sizes
+from inferloom.graph.sizes import Size
+
+
+class Call(NamedTuple):
+    kernel: str
+    # A set of tiles stands for the address of their table.
+    row: list[Argument | Check | Tiles]
+    cost: tuple[Size, Size]
+
+
+@dataclass
+class Compiled:
+    """A stage before it is loaded. Nothing in it belongs to one process. The program has lost its launches."""
+
+    program: Program
+    steps: list[Step] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    objects: dict[str, bytes] = field(default_factory=dict)
 
 
 class Resources(NamedTuple):
@@ -22,26 +45,28 @@ class Resources(NamedTuple):
     memory: Memory
     threads: int
     max_request_bytes: int
+    # Kernels are called by their addresses, so their code is kept loaded from here.
+    libraries: set[Library]
 
 
 class CpuStage(CompiledStage):
     def __init__(
         self,
-        program: Program,
-        steps: list[Step],
-        kernels: Sequence[Kernel],
-        entries: Sequence[int],
-        code: object,
+        compiled: Compiled,
+        rows: Sequence[Sequence[Argument | Check]],
+        entries: Mapping[str, int],
         resources: Resources,
+        load: Callable[[Compiled], Stage],
     ) -> None:
-        self._resources = resources
-        # Kernels hold only addresses, so the code and the weights are kept alive from here.
-        self._code = code
+        self._compiled, self._resources, self._load = compiled, resources, load
         self._weights: dict[int, np.ndarray] = {}
-        super().__init__(program, steps, [kernel.row for kernel in kernels], resources.max_request_bytes)
-        self._steps = np.array(list(zip(entries, self._rows, strict=True)), np.int64)
-        self._costs = [kernel.cost for kernel in kernels]
+        super().__init__(compiled.program, compiled.steps, rows, resources.max_request_bytes)
+        places = zip(compiled.calls, self._rows, strict=True)
+        self._steps = np.array([(entries[call.kernel], row) for call, row in places], np.int64)
         self._steps_address = address_of(self._steps)
+
+    def __reduce__(self) -> Any:
+        return self._load, (self._compiled,)
 
     @property
     def weights(self) -> list[np.ndarray]:
@@ -56,7 +81,7 @@ class CpuStage(CompiledStage):
         return address_of(buffer.constant)
 
     def _run(self, bound: Bound) -> None:
-        pool, memory, threads, _ = self._resources
+        pool, memory, threads, *_ = self._resources
         with memory.arena([SCRATCH_BYTES, *(size for _, binding in bound for size in binding.slots)]) as blocks:
             scratch, slots = blocks[0], iter(blocks[1:])
             requests = []
@@ -68,15 +93,17 @@ class CpuStage(CompiledStage):
                 table[Header.CANCELLATION] = frame.cancellation.address
                 requests.append((frame, table, inputs, outputs))
             tables = [address_of(request[1]) for request in requests]
-            if (timings := bound[0][0].timings) is None:
+            if bound[0][0].timings is None:
                 pool.run(self._steps_address, len(self._steps), tables, threads, scratch)
-            for number, (step, cost) in enumerate(
-                zip(self.steps, self._costs, strict=True) if timings is not None else ()
-            ):
-                start = time.perf_counter()
-                pool.run(self._steps_address + number * self._steps.strides[0], 1, tables, threads, scratch)
-                seconds = time.perf_counter() - start
-                assert timings is not None
-                timings.append(Timing(step, seconds, *(sizes.evaluate(each, bound[0][0].sizes) for each in cost)))
+            else:
+                self._time_steps(bound[0][0], tables, scratch)
         for frame, table, _, outputs in requests:
             self._finish(frame, table, outputs)
+
+    def _time_steps(self, frame: Frame, tables: list[int], scratch: int) -> None:
+        assert frame.timings is not None
+        for number, (step, call) in enumerate(zip(self.steps, self._compiled.calls, strict=True)):
+            address, start = self._steps_address + number * self._steps.strides[0], time.perf_counter()
+            self._resources.pool.run(address, 1, tables, self._resources.threads, scratch)
+            seconds = time.perf_counter() - start
+            frame.timings.append(Timing(step, seconds, *(sizes.evaluate(each, frame.sizes) for each in call.cost)))

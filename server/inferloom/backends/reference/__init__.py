@@ -20,6 +20,10 @@ class ReferenceBackend(Backend):
     def survey() -> tuple[bool, str]:
         return True, f"NumPy {np.__version__}"
 
+    @property
+    def fingerprint(self) -> str:
+        return self.name
+
     def refusal(self, node: ir.Node) -> str | None:
         try:
             numpy_function(node)
