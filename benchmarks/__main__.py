@@ -38,7 +38,7 @@ def parse_arguments() -> argparse.Namespace:
 def show(section: Section, settings: Settings, console: Console) -> None:
     console.print(f"\n{section.title}", style="bold")
     settings = replace(settings, networks=[name for name in settings.networks if name in section.networks])
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table = Table(box=box.MARKDOWN)
     # Redrawn only between measurements: a refreshing thread would compete with them.
     with Live(table, console=console, auto_refresh=False, transient=True) as live:
         for row in section.measure(settings):

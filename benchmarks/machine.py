@@ -16,5 +16,5 @@ def describe() -> str:
     # /proc/cpuinfo has no model name on Arm; lscpu has one everywhere.
     listing = subprocess.check_output(["lscpu"], text=True, env=os.environ | {"LC_ALL": "C"})
     cpu = ", ".join(re.findall(r"^\s*Model name:\s*(.+)$", listing, re.MULTILINE))
-    packages = ", ".join(f"{package} {version(package)}" for package in ("inferloom", "onnxruntime"))
+    packages = ", ".join(f"{package} {version(package)}" for package in ("inferloom", "onnxruntime", "openvino"))
     return f"{cpu} ({platform.machine()}), {cores()} logical cores\nPython {platform.python_version()}, {packages}"

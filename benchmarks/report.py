@@ -25,6 +25,10 @@ def milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:.2f} ms"
 
 
+def megabytes(count: int) -> str:
+    return f"{count / 1e6:.0f} MB"
+
+
 def median_times(times: dict[str, list[float]]) -> Row:
     return {name: milliseconds(statistics.median(rounds)) for name, rounds in times.items()}
 

@@ -17,5 +17,7 @@ class Settings:
     backends: list[str]
     cache_dir: Path
 
-    def load(self, name: str, threads: int) -> inferloom.Network:
-        return inferloom.load(networks.path(name), backends=self.backends, threads=threads, cache_dir=self.cache_dir)
+    def load(self, name: str, threads: int, precision: str = "fp32") -> inferloom.Network:
+        return inferloom.load(
+            networks.path(name), backends=self.backends, precision=precision, threads=threads, cache_dir=self.cache_dir
+        )

@@ -1,11 +1,14 @@
 """The tables that the benchmarks print, one to a file, in the order in which they run."""
 
-from benchmarks.sections import batching, engine, loading, shapes, variety
+from benchmarks.sections import batching, engine, loading, precision, scaling, shapes, variety
 
 SECTIONS = {
     "engine": engine.SECTION,
+    "precision": precision.SECTION,
     "batching": batching.SECTION,
     "shapes": shapes.SECTION,
     "loading": loading.SECTION,
+    "scaling": scaling.SECTION,
+    "idle": scaling.IDLE,
     "variety": variety.SECTION,
 }

@@ -21,8 +21,12 @@ WORKLOADS = {
 
 def measure(settings: Settings) -> Iterator[Row]:
     for threads in settings.threads:
-        for name in settings.networks:
-            yield from _measure_network(settings, name, threads)
+        speed_ups = []
+        for row in (row for name in settings.networks for row in _measure_network(settings, name, threads)):
+            speed_ups.append(float(row["speed-up"]))
+            yield row
+        mean = f"{statistics.geometric_mean(speed_ups):.2f}"
+        yield dict.fromkeys(row, "") | {"workload": "geometric mean", "threads": str(threads), "speed-up": mean}
 
 
 def _measure_network(settings: Settings, name: str, threads: int) -> Iterator[Row]:
@@ -45,6 +49,6 @@ def _measure_network(settings: Settings, name: str, threads: int) -> Iterator[Ro
 
 SECTION = Section(
     "FP32, one request at a time",
-    "Speed-up: the peer's median time divided by ours. Error: over the output's largest magnitude.",
+    "Speed-up: the faster peer's median time divided by ours. Error: over the output's largest magnitude.",
     measure,
 )
