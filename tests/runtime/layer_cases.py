@@ -28,6 +28,8 @@ WINDOWS = [
     transposed("padded to fit", 'strides=[2,2,1], auto_pad="SAME_LOWER"', "3,6,3,3,2", 6, "2,h,w"),
     Case("transposed convolution by an input", "y = ConvTranspose<strides=[2,2]>(x, k)", {"x": "float[n,5,h,w]", "k": "float[5,6,3,3]"}, IMAGES),
     Case("wide depthwise convolution", "y = Conv<group=75, pads=[2,2,2,2]>(x, k)", {"x": "float[n,75,h,w]"}, IMAGES, {"k": "float[75,1,5,5]"}),
+    Case("unpooling", "p, i = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x); s = Shape(x); y = MaxUnpool<kernel_shape=[2,2], strides=[2,2]>(p, i, s)", {"x": "float[n,3,h,w]"}, IMAGES),
+    Case("convolution to few channels", "y = Conv<pads=[1,1,1,1]>(x, k); p = Conv(x, mix); z = Conv<pads=[0,2,0,2]>(p, l)", {"x": "float[n,35,h,w]"}, IMAGES, {"k": "float[1,35,3,3]", "mix": "float[8,35,1,1]", "l": "float[2,8,2,5]"}),
     Case("norm pools", each("LpPool<kernel_shape=[2,3], pads=[1,0,0,1]>|LpPool<kernel_shape=[2,2], p=3, strides=[2,2]>|GlobalLpPool<p=1>"), {"x": "float[n,3,h,w]"}, IMAGES),
     Case("where the maximum is", "y, i = MaxPool<kernel_shape=[3,2], pads=[1,1,1,0], strides=[2,1]>(x); z, j = MaxPool<kernel_shape=[2,2], storage_order=1>(x)", {"x": "int8[n,3,h,w]"}, IMAGES),
 ]  # fmt: skip

@@ -8,6 +8,7 @@ from inferloom.graph import sizes
 from inferloom.graph.sizes import Shape
 from inferloom.ops.base import Call, Tensor, define
 from inferloom.ops.indexing import checked, gather_elements_shape, gather_nd_shape
+from inferloom.ops.windows import spreads
 
 # NumPy and the loop description have the same names for these.
 COMBINERS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
@@ -74,10 +75,27 @@ def _tensor_scatter(call: Call, cache: np.ndarray, update: np.ndarray, starts: A
     return y
 
 
+def _unpooled_shape(call: Call, x: Tensor, indices: Tensor, shape: Tensor = None) -> Shape:
+    call.same(indices.shape, x.shape, _MISFIT, x.shape, indices.shape)
+    if shape is None:
+        return (*x.shape[:2], *(each.length for each in spreads(call, x, call["kernel_shape"])))
+    asked = call.sizes(shape)
+    call.require(int(len(asked) == len(x.shape)), "shape {} cannot be unpooled to {}", x.shape, asked)
+    return tuple(asked)
+
+
+def _unpool(call: Call, x: np.ndarray, indices: np.ndarray, shape: Any = None) -> np.ndarray:
+    unpooled: Any = _unpooled_shape(call, x, indices, shape)
+    y = np.zeros(unpooled, x.dtype)
+    y.flat[checked(call, indices.ravel(), y.size)] = x.ravel()
+    return y
+
+
 def _is_known(call: Call) -> bool:
     return call.get("reduction", "none") in COMBINERS
 
 
+define("MaxUnpool", _unpool, _unpooled_shape)
 define("Scatter", _scatter_elements, _elements_shape)
 define("ScatterElements", _scatter_elements, _elements_shape, covers=_is_known)
 define("ScatterND", _scatter_nd, _nd_shape, covers=_is_known)

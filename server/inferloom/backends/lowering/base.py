@@ -80,7 +80,7 @@ class Site:
 
     def arranged(self, view: View, order: Sequence[int] | None = None) -> View:
         """Like `copy`, but weights are copied once and for all."""
-        if view.buffer.constant is None or not view.is_static:
+        if view.buffer.constant is None or not view.is_static or view.array().size > view.buffer.constant.size:
             return self.copy(view, order)
         order = tuple(range(len(view.shape)) if order is None else order)
         key = view.buffer.key and (view.buffer.key, view.shape, view.strides, view.offset, order)

@@ -10,6 +10,7 @@ from inferloom.backends.lowering.launches import Store
 from inferloom.backends.lowering.movement import picked, picked_by_rows
 from inferloom.backends.lowering.terms import (
     INDEX,
+    Constant,
     Load,
     Position,
     Reduce,
@@ -71,6 +72,17 @@ def _scatter_nd(site: Site) -> View:
     store = _update(site, picked_by_rows(site.call, y, indices), _extents(updates, range(rows, len(updates.shape))))
     site.sweep("ScatterND", {}, _extents(indices, range(rows)), store)
     return y
+
+
+@lowers(Kind.WHOLE, "MaxUnpool")
+def _unpool(site: Site) -> View:
+    x, y = (
+        site.view(0),
+        site.store(View.dense(site.dtype, (sizes.product(site.shape),)), Constant(0, site.dtype), "clear"),
+    )
+    store = Store(picked(site.call, y, [None], {0: load(site.view(1))}), load(x), {})
+    site.sweep("MaxUnpool", {}, dict(enumerate(x.shape)), store)
+    return site.reshaped(y, site.shape)
 
 
 @lowers(Kind.WHOLE, "CumSum", "CumProd")

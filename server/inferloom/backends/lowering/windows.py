@@ -37,6 +37,8 @@ from inferloom.ops.windows import Slide, index_strides, slides, spreads
 MOST_TAPS = 1024
 # With fewer channels than this, one tap is too short a run for a matrix product.
 _FEW_CHANNELS = 16
+# So few filters would leave most of a product's lanes idle, so the lanes go along the channels instead.
+_FEW_FILTERS = 2
 
 
 def _taps(x: View, window: Sequence[Slide]) -> dict[int, int]:
@@ -97,6 +99,13 @@ def convolved(
         window[-1] = window[-1]._replace(taps=1)
     else:
         x = site.adjacent(x, 1, dtype)
+
+    if groups == 1 and filters <= _FEW_FILTERS and depth >= _FEW_CHANNELS and not zero_points:
+        taps, a = _taps(x, window), _tap(x, window, follows_channel=False)
+        runs = site.reshaped(site.arranged(weights.transposed(_channels_last(rank))), (filters, *taps.values(), depth))
+        run = Load(a.buffer, a.offset, a.strides | {2 * rank: 1}, guard=a.guard)
+        total = Reduce("add", 0, taps | {2 * rank: depth}, run * load(runs, [1, *taps, 2 * rank]))
+        return Formula(total, _channels_last(rank))
 
     def matrices(view: View) -> View:
         return view.split(0, groups, filters // groups).transposed([0, *range(3, rank + 1), 2, 1])
