@@ -11,7 +11,7 @@ from sklearn.pipeline import make_pipeline
 
 import inferloom
 from inferloom.backends.cpu.target import host
-from tests.runtime.harness import assert_close, assert_compiled, assert_same_bits, on_cpu, reference
+from tests.runtime.harness import assert_close, assert_compiled, assert_same_bits, build, on_cpu, reference
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.standard_normal((300, 6)).astype(np.float32)
@@ -158,3 +158,10 @@ def test_malformed_trees_are_refused(changes, message):
 def test_a_request_with_too_few_features_is_refused(backends):
     with pytest.raises(inferloom.Error, match=r"shape \[3, 1\], and its trees read 2 features"):
         inferloom.load(stumps(), backends=backends).run({"x": np.zeros((3, 1))})
+
+
+def test_tables_that_a_file_brings_are_not_trusted():
+    tables = {"r": np.int32([0]), "f": np.int32([0]), "t": np.float32([0]), "c": np.int32([[2**30] * 3])}
+    model = build("y = inferloom.internal.Leaves<depth=2, width=1>(x, r, f, t, c)", {"x": "float[n,1]"}, tables)
+    with pytest.raises(inferloom.Error, match="its tables are malformed"):
+        inferloom.load(model, backends="cpu")

@@ -240,14 +240,16 @@ def _classifier(g: Writer, call: Call, x: Wire) -> list[Wire]:
 
 
 def _leaves_shape(call: Call, x: Tensor, roots: Tensor, *tables: Tensor) -> Shape:
-    call.require(int(len(x.shape) == 2 and 0 <= call["depth"] <= DEEPEST), "its input has shape {}", x.shape)
+    is_whole = [each is not None for each in (x, roots, *tables)] == [True] * 5
+    are_counts = all(isinstance(call[name], int) for name in ("depth", "width")) and 0 <= call["depth"] <= DEEPEST
+    call.require(int(is_whole and are_counts and len(x.shape) == 2), "its inputs or attributes are malformed")
     problem = "its input has shape {}, and its trees read {} features"
     call.require(sizes.at_most(call["width"], x.shape[1]), problem, x.shape, call["width"])
     return x.shape[0], roots.shape[0]
 
 
 def _leaves(call: Call, x: np.ndarray, roots: Any, features: Any, thresholds: Any, children: Any) -> np.ndarray:
-    _leaves_shape(call, x, roots)
+    _leaves_shape(call, x, roots, features, thresholds, children)
     nodes = np.broadcast_to(roots, (len(x), len(roots)))
     for _ in range(call["depth"]):
         value, threshold = np.take_along_axis(x, features[nodes], 1), thresholds[nodes]
