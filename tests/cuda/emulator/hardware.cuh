@@ -11,9 +11,9 @@ extern "C" {
 void* memcpy(void*, const void*, machine::Size);
 #define OF_ONE(name) double name(double); float name##f(float);
 OF_ONE(ceil) OF_ONE(cos) OF_ONE(erf) OF_ONE(erfc) OF_ONE(exp) OF_ONE(exp2) OF_ONE(expm1) OF_ONE(fabs) OF_ONE(floor)
-OF_ONE(log) OF_ONE(log1p) OF_ONE(rint) OF_ONE(sin) OF_ONE(sqrt) OF_ONE(tanh)
+OF_ONE(atan) OF_ONE(log) OF_ONE(log1p) OF_ONE(rint) OF_ONE(sin) OF_ONE(sqrt) OF_ONE(tanh)
 #define OF_TWO(name) double name(double, double); float name##f(float, float);
-OF_TWO(fmax) OF_TWO(pow)
+OF_TWO(fmax) OF_TWO(fmod) OF_TWO(pow)
 double fma(double, double, double);
 float fmaf(float, float, float);
 }
