@@ -14,6 +14,7 @@ from inferloom_client._errors import InferloomError
 from inferloom_client._inference import snapshot
 from inferloom_client._network import RemoteNetwork
 from inferloom_client._pipeline import Pipeline
+from inferloom_client._registry import RemoteRegistry
 from inferloom_client._results import InferResult
 from inferloom_client._steps import Call
 from inferloom_client._workspace import Workspace
@@ -83,6 +84,10 @@ class Client(_Base):
         """
         return RemoteNetwork(self, model, version, timeout)
 
+    def registry(self, *, timeout: float | None = 30) -> RemoteRegistry:
+        """The server's operators, kernels, rules, back ends and plugins, as `inferloom.plugins.registry` lists them."""
+        return RemoteRegistry(self._connection, self._calls, timeout)
+
     def infer_stream(
         self, model: str, requests: Iterable[_Inputs], *, window: int = 32, **options: Any
     ) -> Iterator[InferResult | InferloomError]:
@@ -115,7 +120,7 @@ class Client(_Base):
 
 
 class AsyncClient(_Base):
-    """`Client` for asyncio: its calls but `network`, awaited. It belongs to the event loop that first uses it."""
+    """`Client` for asyncio: its calls but `network` and `registry`, awaited, on the event loop that first uses it."""
 
     _library = grpc.aio
 

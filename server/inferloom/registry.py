@@ -1,18 +1,24 @@
 """Operators, passes, fusing rules, lowerings and back ends, each found by its name.
 
-The layer that defines a kind of thing owns the table of them. A table is filled at import and only read afterwards.
+The layer that defines a kind of thing owns the table of them. Built-ins are added at import, and a plugin's entries
+when its whole set has been read. Nothing is ever taken out.
 """
 
-from collections.abc import Iterator, Mapping
-from typing import TypeVar
+import functools
+import importlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 from inferloom.errors import InvalidArgumentError
 
 Entry = TypeVar("Entry")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_forgetters: list[Callable[[], None]] = []
 
 
 class Table(Mapping[str, Entry]):
-    """The entries of one kind, in the order in which they were added."""
+    """The entries of one kind, in the order in which they were added. It may be read while another thread adds."""
 
     def __init__(self, kind: str) -> None:
         self.kind = kind
@@ -20,9 +26,14 @@ class Table(Mapping[str, Entry]):
 
     def add(self, name: str, entry: Entry) -> Entry:
         if name in self._entries:
-            raise InvalidArgumentError(f"there is already a {self.kind} named {name!r}")
-        self._entries[name] = entry
+            raise self.duplicate(name)
+        self._entries = self._entries | {name: entry}
+        for forget in _forgetters:
+            forget()
         return entry
+
+    def duplicate(self, name: str) -> InvalidArgumentError:
+        return InvalidArgumentError(f"the {self.kind} {name!r} is already registered")
 
     def __getitem__(self, name: str) -> Entry:
         return self._entries[name]
@@ -32,3 +43,16 @@ class Table(Mapping[str, Entry]):
 
     def __len__(self) -> int:
         return len(self._entries)
+
+
+def remembered(function: _Function) -> _Function:
+    """Keeps the results of a function that looks things up by name, until something more is registered."""
+    cached: Any = functools.lru_cache(maxsize=4096)(function)
+    _forgetters.append(cached.cache_clear)
+    return cached
+
+
+def import_installed_plugins() -> None:
+    """Call this before looking up a name that a user gave. It works once, or raises each time."""
+    # Plugins build on every layer, so this is the one call that goes upwards.
+    importlib.import_module("inferloom.plugins").registry.import_plugins()

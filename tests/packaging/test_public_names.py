@@ -1,5 +1,6 @@
 """Outside programs are written against these names and numbers. Add to the lists; never change or remove an entry."""
 
+import inspect
 import subprocess
 import sys
 from pathlib import Path
@@ -7,11 +8,12 @@ from pathlib import Path
 import typer.main
 
 import inferloom
+import inferloom.plugins
 import inferloom_client
 from inferloom.cli import app
 from inferloom.serving.metrics import Metrics
 from inferloom_client._workspace import Workspace
-from inferloom_client.v1 import graph_pb2, inference_pb2, network_pb2, tensor_pb2
+from inferloom_client.v1 import graph_pb2, inference_pb2, network_pb2, registry_pb2, tensor_pb2
 
 PINNED = Path(__file__).with_name("public_names.txt")
 
@@ -31,6 +33,16 @@ def python_names():
         yield from (f"python {client.__name__}.{name}" for name in vars(client) if not name.startswith("_"))
 
 
+def plugin_names():
+    for name in inferloom.plugins.__all__:
+        yield f"plugin {name}"
+        for member, function in inspect.getmembers(getattr(inferloom.plugins, name), inspect.isfunction):
+            if not member.startswith("_"):
+                yield f"plugin {name}.{member}"
+                arguments = list(inspect.signature(function).parameters)[1:] if name == "Registry" else []
+                yield from (f"plugin {name}.{member} {each}" for each in arguments)
+
+
 def command_names():
     for name, command in typer.main.get_command(app).commands.items():
         yield f"command {name}"
@@ -38,7 +50,7 @@ def command_names():
 
 
 def wire_names():
-    for file in (graph_pb2.DESCRIPTOR, inference_pb2.DESCRIPTOR, network_pb2.DESCRIPTOR, tensor_pb2.DESCRIPTOR):
+    for file in (each.DESCRIPTOR for each in (graph_pb2, inference_pb2, network_pb2, registry_pb2, tensor_pb2)):
         for service in file.services_by_name.values():
             yield from (f"rpc {method.full_name}" for method in service.methods)
         for outer in file.message_types_by_name.values():
@@ -55,7 +67,7 @@ def metric_names():
 
 
 def public_names():
-    return sorted([*python_names(), *command_names(), *wire_names(), *metric_names()])
+    return sorted([*python_names(), *plugin_names(), *command_names(), *wire_names(), *metric_names()])
 
 
 def test_the_public_names_are_those_pinned():

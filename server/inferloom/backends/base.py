@@ -15,6 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from inferloom.errors import Error
+from inferloom.graph.facts import Fact
 from inferloom.graph.sizes import Known
 from inferloom.registry import Table
 from inferloom_client.steps import Step, Timing
@@ -116,6 +117,8 @@ class Backend(ABC):
     name: ClassVar[str]
     # A back end that compiles is given optimised graphs and whole runs of layers; another, one layer at a time.
     compiles: ClassVar[bool]
+    # Whether it is given whole runs though it does not compile.
+    takes_runs: ClassVar[bool] = False
     # How many batches it can usefully run at once.
     concurrency = 1
 
@@ -135,6 +138,10 @@ class Backend(ABC):
     @abstractmethod
     def refusal(self, node: ir.Node) -> str | None:
         """Why it cannot run this node with these types and attributes, or None if it can."""
+
+    def advise(self, node: ir.Node) -> list[Fact] | None:
+        """What it knows of the results of an operator that has no definition here."""
+        return None
 
     @abstractmethod
     def compile(self, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], progress: Progress) -> Stage:

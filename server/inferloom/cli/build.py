@@ -23,17 +23,20 @@ def build(
     ] = None,
     precision: flags.Precision = "fp32",
     cache_dir: flags.CacheDir = None,
+    plugin: flags.Plugins = None,
     as_json: flags.AsJson = False,
 ) -> None:
     """Compile models into the cache, so that a server starts without compiling."""
     if not (found := sources.gather(sources.parse([source]))):
         raise InvalidArgumentError(f"{source} holds no models")
 
+    from inferloom.plugins import registry
     from inferloom.runtime import Engine, Options
     from inferloom.serving import hub
     from inferloom.serving.batching import BatchLimits
     from inferloom.serving.settings import ModelSettings, read_settings
 
+    registry.import_plugins(*plugin or ())
     options = Options(
         backends=flags.parse_backends(backends),
         precision=precision,

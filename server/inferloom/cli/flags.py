@@ -37,6 +37,10 @@ InputFiles = Annotated[
     ),
 ]
 Timeout = Annotated[float, flag("--timeout", "Seconds to wait for an answer.", min=0, max=1e9)]
+Plugins = Annotated[
+    list[str] | None,
+    flag("--plugin", "A plugin to load besides those installed: a module's name or a .py file. Repeatable."),
+]
 AsJson = Annotated[bool, flag("--json", "Print JSON.")]
 Backends = Annotated[str, flag("--backends", "Back ends in order of preference, such as cuda,cpu,reference.")]
 Precision = Annotated[str, flag("--precision", "What products multiply in on a GPU: fp32, fp16 or bf16.")]

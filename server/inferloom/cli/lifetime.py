@@ -18,6 +18,7 @@ from inferloom.rpc.access import Access
 from inferloom.rpc.inference import InferenceService
 from inferloom.rpc.network import NetworkService
 from inferloom.rpc.open.service import OpenService
+from inferloom.rpc.registry import RegistryService
 from inferloom.rpc.requests import Requests
 from inferloom.rpc.server import Listener, Server, Service, join_address
 from inferloom.rpc.streams import Streams
@@ -125,6 +126,7 @@ def _assemble(
         GraphService(
             repository, uploads, settings.access, admission, settings.models.options, settings.workspaces, stopping
         ),
+        RegistryService(repository, settings.access),
     ]
     return Server(services, settings.requests.max_message_bytes, stopping)
 

@@ -39,6 +39,7 @@ class Computing:
         int | None, flag("--threads", "Compute threads; by default one for each available core.", min=1)
     ] = None
     cache_dir: flags.CacheDir = None
+    plugin: flags.Plugins = None
 
 
 @dataclass(frozen=True)
@@ -168,6 +169,7 @@ def serve(
     admin_token = read_token(allowed.admin_token_file, ADMIN_TOKEN_VARIABLE)
 
     from inferloom.cli import lifetime
+    from inferloom.plugins import registry
     from inferloom.rpc.access import Access
     from inferloom.rpc.server import Listener, read_credentials, resolve_host
     from inferloom.runtime import Options
@@ -183,6 +185,7 @@ def serve(
         sources.absolute(listening.unix_socket) if listening.unix_socket else None,
         read_credentials(listening.tls_cert, listening.tls_key, listening.client_ca),
     )
+    registry.import_plugins(*computing.plugin or ())
     options = Options(
         backends=flags.parse_backends(computing.backends),
         devices=None if computing.devices is None else flags.parse_devices(computing.devices),

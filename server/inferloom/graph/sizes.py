@@ -77,6 +77,9 @@ class Expression:
     __radd__ = __add__
     __rmul__ = __mul__
 
+    def __floordiv__(self, other: Size) -> Size:
+        return floor_divide(self, other)
+
     def __neg__(self) -> Size:
         return self * -1
 

@@ -21,7 +21,7 @@ from inferloom.graph.facts import MOST_SIZES, Fact, Guard, explain
 from inferloom.graph.layers import label
 from inferloom.graph.sizes import Shape, Size
 from inferloom.graph.weights import to_numpy
-from inferloom.registry import Table
+from inferloom.registry import Table, remembered
 
 # The operators that passes put in place of the user's layers.
 INTERNAL = "inferloom.internal"
@@ -47,6 +47,8 @@ class Operator:
     is_pointwise: bool = False
     # Gives a fact for each result from facts that may say little, where the onnx package cannot. It may give None.
     facts: Callable[..., list[Fact] | None] | None = None
+    # Why `compute` may not be called, for an operator that has only kernels.
+    refusal: str = ""
 
 
 OPERATORS: Table[Operator] = Table("operator")
@@ -77,7 +79,7 @@ def is_random(node: ir.Node) -> bool:
     return switch is None or bool(switch.numpy().any())
 
 
-@functools.lru_cache(maxsize=4096)
+@remembered
 def schema_for(op_type: str, version: int, domain: str) -> onnx.defs.OpSchema | None:
     try:
         return onnx.defs.get_schema(op_type, version, domain)

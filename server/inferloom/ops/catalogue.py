@@ -1,7 +1,6 @@
 """The operators that can be composed, with their names and documentation."""
 
 import difflib
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +12,7 @@ from inferloom.errors import NotFoundError
 from inferloom.graph.attribute_text import attribute_text
 from inferloom.ops import mutation
 from inferloom.ops.base import INTERNAL, OPERATORS, schema_for
+from inferloom.registry import import_installed_plugins, remembered
 from inferloom_client.operators import OperatorInfo, Parameter
 
 # Composed operators follow this operator set, or the first one that has them if they are newer.
@@ -77,20 +77,21 @@ def signature_of(node: ir.Node) -> Signature:
 
 
 def operator_names(aliases: bool) -> list[str]:
-    return sorted(name for name, each in _by_name(len(OPERATORS)).items() if aliases or name == each.name)
+    import_installed_plugins()
+    return sorted(name for name, each in _by_name().items() if aliases or name == each.name)
 
 
 def find_operator(name: str) -> Signature:
-    known = _by_name(len(OPERATORS))
+    import_installed_plugins()
+    known = _by_name()
     if name not in known:
         near = difflib.get_close_matches(name[:200], known, 1)
         raise NotFoundError(f"no operator is named {name!r}" + (f"; did you mean {near[0]!r}?" if near else ""))
     return known[name]
 
 
-@functools.lru_cache(maxsize=1)
-def _by_name(defined: int) -> dict[str, Signature]:
-    """`defined` counts the operators, so that the list is made again once a plugin adds one."""
+@remembered
+def _by_name() -> dict[str, Signature]:
     first: dict[tuple[str, str], int] = {}
     for schema in onnx.defs.get_all_schemas_with_history():
         key = (schema.domain, schema.name)
@@ -110,12 +111,10 @@ def _by_name(defined: int) -> dict[str, Signature]:
     return known
 
 
-@functools.lru_cache(maxsize=4096)
+@remembered
 def _describe(signature: Signature) -> OperatorInfo:
     schema = signature.schema
-    aliases = tuple(
-        name for name, each in _by_name(len(OPERATORS)).items() if each.name == signature.name and name != each.name
-    )
+    aliases = tuple(name for name, each in _by_name().items() if each.name == signature.name and name != each.name)
     if schema is None:
         inputs, outputs = (Parameter(name, "tensor", "", False, True) for name in ("inputs", "output"))
         return OperatorInfo(signature.name, aliases, signature.version, "", (inputs,), (), (outputs,))

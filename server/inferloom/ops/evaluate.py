@@ -29,6 +29,8 @@ def numpy_function(node: ir.Node, max_bytes: int = sys.maxsize) -> Callable[...,
         raise NotImplementedError(f"ONNX has no operator {call.name} in version {call.version} of its set")
     if operator is None and call.domain == DOMAIN:
         raise NotImplementedError("the type and rank of its inputs must be known before a request arrives")
+    if operator and operator.refusal:
+        raise NotImplementedError(operator.refusal)
     borrowed = None if operator else standard.implementation(node, input_facts(node))
 
     def run(*arrays: Any) -> list[Any]:

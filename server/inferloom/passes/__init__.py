@@ -3,6 +3,7 @@
 from inferloom.passes import (
     close_subgraphs,
     composed,
+    extend,
     fold_constants,
     fold_sizes,
     fuse,
@@ -21,6 +22,7 @@ from inferloom.passes import (
 __all__ = [
     "close_subgraphs",
     "composed",
+    "extend",
     "fold_constants",
     "fold_sizes",
     "fuse",
@@ -37,5 +39,5 @@ __all__ = [
 ]
 
 # What any back end needs, and then what makes a graph fast on one that compiles.
-ESSENTIAL = ("close_subgraphs", "prune", "infer_shapes", "keep_integers", "fold_constants", "prune")
+ESSENTIAL = ("extend", "close_subgraphs", "prune", "infer_shapes", "keep_integers", "fold_constants", "prune")
 OPTIMISING = ("fold_sizes", "prune", "fuse", "prune", "narrow_rows", "prune")

@@ -44,6 +44,10 @@ class Context:
     # Layers that no rule may fuse.
     apart: frozenset[str] = frozenset()
     fusions: list[Fusion] = field(default_factory=list)
+    # Prototypes whose validators refuse this network, with their reasons.
+    unfit: Mapping[str, str] = field(default_factory=dict)
+    # Each may know the results of an operator that has no definition here.
+    advisers: Sequence[Callable[[ir.Node], list[Fact] | None]] = ()
     # How many loops lie round the graph.
     loop_depth: int = 0
 
@@ -53,6 +57,8 @@ Pass = Callable[[ir.Graph, Context], object]
 Rule = Callable[[ir.Node, Context], str | None]
 
 PASSES: Table[Pass] = Table("pass")
+# The passes of plugins, which every plan applies first.
+EXTENSIONS: Table[Pass] = Table("pass")
 RULES: Table[tuple[str, Rule]] = Table("fusing rule")
 
 _Function = TypeVar("_Function", bound=Callable[..., str | None])

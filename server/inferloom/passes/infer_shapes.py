@@ -25,6 +25,7 @@ from inferloom.ops.evaluate import numpy_function
 from inferloom.passes.base import DEFINES_SIZES, UNDECIDED, Context, graph_pass
 from inferloom.passes.branches import is_control_flow
 from inferloom.passes.expand import expand
+from inferloom.passes.foreign import foreign_results
 from inferloom.passes.infer_control_flow import control_flow_results
 
 # A result larger than this and than its inputs is computed on each run instead of being kept.
@@ -72,8 +73,7 @@ def _results(node: ir.Node, call: Call, context: Context) -> list[Fact]:
         return control_flow_results(node, context)
     operator, given = operator_for(call), [each for each in inputs if each is not None]
     if call.schema is None and not (operator and operator.facts):
-        node.meta[UNDECIDED] = "it is not an operator of ONNX"
-        return [Fact() for _ in node.outputs]
+        return foreign_results(node, context)
 
     results = None
     try:

@@ -22,6 +22,7 @@ from inferloom.runtime.loaders import replace_weights
 from inferloom.runtime.options import Options
 from inferloom.runtime.placement import Preferences, Wish
 from inferloom.runtime.plan import Plan, unreported
+from inferloom.runtime.prototypes import unfit_prototypes
 from inferloom.runtime.signature import Signature
 from inferloom.runtime.stored_plans import StoredPlan
 from inferloom.runtime.view import ModelView
@@ -85,6 +86,7 @@ class Engine:
             self.model = self._user.model
             self.signature = Signature(self.model, options.profiles)
             self.preferences = _preferences(self.model, options)
+            self.preferences.unfit = self.unfit_prototypes()
             compiles = any(backend.compiles for backend in self.preferences)
             placement = tuple(backend.name for backend in self.preferences) if compiles else None
             self._key = PlanKey(self.output_names, frozenset(), options.precision, placement)
@@ -104,6 +106,11 @@ class Engine:
     @property
     def fusions(self) -> list[Fusion]:
         return list(self._plan.fusions)
+
+    def unfit_prototypes(self) -> dict[str, str]:
+        """Those whose validators refuse this network, each with the reason."""
+        names = [backend.name for backend in self.preferences]
+        return unfit_prototypes(self.name, self.model, names, self.options.precision)
 
     def placed(self) -> dict[str, str]:
         """The back end of each layer that is part of a step."""

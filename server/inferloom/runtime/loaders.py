@@ -13,7 +13,7 @@ import safetensors
 from inferloom.errors import InvalidArgumentError, NotFoundError
 from inferloom.graph.reader import read
 from inferloom.graph.weights import from_numpy, to_numpy
-from inferloom.registry import Table
+from inferloom.registry import Table, import_installed_plugins
 from inferloom.runtime.view import ModelView
 from inferloom_client.layers import Layer, LayerGraph
 from inferloom_client.sessions import WeightsLoader, fetch_weights
@@ -39,6 +39,7 @@ class Checkpoint:
         self.path, self._names = Path(path).expanduser().absolute(), dict(names or {})
         self._only = [only] if isinstance(only, str) else only
         self.name = self.path.suffix.removeprefix(".").lower()
+        import_installed_plugins()
         if self.name not in WEIGHTS_READERS:
             raise InvalidArgumentError(
                 f"{self.path} is not a checkpoint; expected a .{' or .'.join(WEIGHTS_READERS)} file"
@@ -123,6 +124,7 @@ def _linear_names(network: LayerGraph, layer: Layer, weight: str) -> list[str]:
 
 
 def _read_onnx(path: Path) -> dict[str, np.ndarray]:
+    """The initializers of another ONNX file."""
     graph = read(path, Path(os.devnull), lambda done, total: None).model.graph
     return {
         name: to_numpy(value.const_value) for name, value in graph.initializers.items() if value.const_value is not None
@@ -130,11 +132,13 @@ def _read_onnx(path: Path) -> dict[str, np.ndarray]:
 
 
 def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
+    """A safetensors file, as Hugging Face models come."""
     with safetensors.safe_open(path, "np") as file:
         return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
 
 
 def _read_npz(path: Path) -> dict[str, np.ndarray]:
+    """An archive of NumPy arrays."""
     with np.load(path) as file:
         return dict(file)
 

@@ -13,6 +13,7 @@ import inferloom.backends.reference  # noqa: F401
 from inferloom.backends.base import BACKENDS, Backend, Settings
 from inferloom.errors import InvalidArgumentError, UnsupportedError
 from inferloom.passes.base import RULES
+from inferloom.registry import import_installed_plugins
 from inferloom.runtime.profiles import Profile
 from inferloom_client.sessions import WeightsLoader
 from inferloom_client.steps import BackendReport
@@ -22,6 +23,7 @@ _PRECISIONS = ("fp32", "fp16", "bf16")
 
 
 def survey_backends() -> list[BackendReport]:
+    import_installed_plugins()
     return [BackendReport(name, *BACKENDS[name].survey()) for name in _names()]
 
 
@@ -56,6 +58,7 @@ class Options:
     architecture: str | None = None
 
     def __post_init__(self) -> None:
+        import_installed_plugins()
         if self.precision not in _PRECISIONS:
             raise InvalidArgumentError(f"precision is {self.precision!r}; expected one of {', '.join(_PRECISIONS)}")
         if self.threads is not None and not (isinstance(self.threads, int) and self.threads > 0):

@@ -8,9 +8,11 @@ import onnx_ir as ir
 
 from inferloom.backends.base import BACKENDS, Backend
 from inferloom.backends.reference import ReferenceBackend
+from inferloom.backends.stand_in import StandInBackend
 from inferloom.errors import InvalidArgumentError, UnsupportedError
 from inferloom.graph.facts import fact
 from inferloom.graph.layers import all_graphs, label, layers_of, subgraphs
+from inferloom.ops.base import qualified_name
 from inferloom.passes.branches import is_control_flow
 from inferloom.passes.fold_sizes import holds_sizes
 
@@ -30,6 +32,8 @@ class Preferences(Sequence[Backend]):
     def __init__(self, backends: Sequence[Backend], disabled_rules: Collection[str] = ()) -> None:
         self._backends, self.disabled_rules = list(backends), frozenset(disabled_rules)
         self.wishes: dict[str, Wish] = {}
+        # Prototypes whose validators refuse this network, with their reasons.
+        self.unfit: dict[str, str] = {}
 
     def __getitem__(self, index: Any) -> Any:
         return self._backends[index]
@@ -39,7 +43,7 @@ class Preferences(Sequence[Backend]):
 
     def copy(self) -> "Preferences":
         other = Preferences(self._backends, self.disabled_rules)
-        other.wishes = dict(self.wishes)
+        other.wishes, other.unfit = dict(self.wishes), self.unfit
         return other
 
     def plain(self) -> "Preferences":
@@ -96,25 +100,36 @@ def place(graph: Iterable[ir.Node], backends: Preferences) -> list[Run]:
         backend, reason = (None, "") if is_control_flow(node) else _choose(node, backends)
         if backend is None and not is_control_flow(node):
             refused.setdefault(reason, []).append(label(node))
-        elif is_open and runs and runs[-1].backend is backend:
+        elif is_open and runs and runs[-1].backend is backend and not _may_wait_for(node, runs[-1]):
             runs[-1].nodes.append(node)
         else:
             runs.append(Run(backend, [node], reason))
         # Elements that later shapes depend on must be read before anything after them is bound.
-        is_open = backend is not None and backend.compiles and not any(fact(each).is_read for each in node.outputs)
+        is_open = backend is not None and (backend.compiles or backend.takes_runs)
+        is_open &= not any(fact(each).is_read for each in node.outputs)
     if refused:
         lines = [f"  {_some(layers)}: {reason}" for reason, layers in refused.items()]
         raise UnsupportedError("\n".join(["no back end can run these layers:", *lines]))
     return runs
 
 
+def _may_wait_for(node: ir.Node, run: Run) -> bool:
+    """Whether `node` reads sizes, which may be known only once a run that is not compiled has ended."""
+    assert run.backend is not None
+    return not run.backend.compiles and any(value and holds_sizes(value.producer()) for value in node.inputs)
+
+
 def _choose(node: ir.Node, backends: Preferences) -> tuple[Backend | None, str]:
+    if (unfit := backends.unfit.get(qualified_name(node))) is not None:
+        return None, unfit
     candidates, is_pinned = backends.candidates(node)
     reasons: list[str] = []
     for backend in candidates:
         if (reason := backend.refusal(node)) is None:
             return backend, "; ".join(reasons)
         reasons.append(f"{backend.name}: {reason}")
+    if not is_pinned and (placeholder := StandInBackend(backends[0].settings)).refusal(node) is None:
+        return placeholder, "no operator or fusing rule replaces it"
     return None, "it is pinned to " * is_pinned + "; ".join(reasons)
 
 

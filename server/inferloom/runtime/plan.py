@@ -34,6 +34,7 @@ class Plan:
     def __init__(self, graph: ir.Graph, backends: Preferences, optimise: bool, progress: Progress) -> None:
         context = Context(optimise=optimise, max_bytes=backends[0].settings.max_request_bytes)
         context.disabled_rules, context.apart = backends.disabled_rules, backends.apart
+        context.unfit, context.advisers = backends.unfit, [backend.advise for backend in backends]
         apply_passes(graph, ESSENTIAL + OPTIMISING if optimise else ESSENTIAL, context)
         self.inputs = [name_of(value) for value in graph.inputs]
         self.outputs = [name_of(value) for value in graph.outputs]

@@ -107,7 +107,7 @@ class Signature:
         for value in graph.inputs:
             set_fact(value, inputs[name_of(value)])
         try:
-            apply_passes(graph, ("close_subgraphs", "prune", "infer_shapes"), Context())
+            apply_passes(graph, ("extend", "close_subgraphs", "prune", "infer_shapes"), Context())
         except InvalidModelError as error:
             raise InvalidArgumentError(str(error)) if shapes else error from None
         outputs = {name_of(value): _with_declared(value) for value in graph.outputs}
@@ -152,7 +152,7 @@ def infer_facts(model: ir.Model) -> dict[str, Fact]:
     names = [name_of(value) for node in model.graph for value in node.outputs if value.name]
     optional = [name_of(value) for value in model.graph.inputs if value.is_initializer()]
     graph = specialise(model, names, ())
-    apply_passes(graph, ("close_subgraphs", "infer_shapes"), Context())
+    apply_passes(graph, ("extend", "close_subgraphs", "infer_shapes"), Context())
     inputs = dict(zip(map(name_of, model.graph.inputs), declared(list(model.graph.inputs)), strict=True))
     inputs |= {name_of(value): fact(value) for value in graph.inputs if value.name not in optional}
     return inputs | {name: _with_declared(value) for name, value in zip(names, graph.outputs, strict=True)}

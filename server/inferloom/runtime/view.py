@@ -13,6 +13,7 @@ from inferloom.graph.facts import Fact
 from inferloom.graph.layers import name_of
 from inferloom.graph.weights import to_numpy
 from inferloom.ops.base import schema_for
+from inferloom.registry import remembered
 from inferloom.runtime.isolation import captures, is_weight, isolate, reads, weight_of
 from inferloom.runtime.signature import describe_fact, infer_facts
 from inferloom_client.descriptors import UNKNOWN, IOMode, TensorDescriptor
@@ -201,7 +202,7 @@ def slot_name(node: ir.Node, slot: int, side: str = "input") -> str:
     return names[slot] if slot < len(names) else f"{names[-1]}_{slot - len(names) + 1}"
 
 
-@functools.lru_cache(maxsize=4096)
+@remembered
 def _formal_names(op_type: str, version: int, domain: str, side: str) -> list[str]:
     schema = schema_for(op_type, version, domain)
     return [each.name for each in getattr(schema, f"{side}s", ())] or [side]

@@ -32,7 +32,7 @@ _MOST_NODE_OUTPUTS = 2**12
 
 class Calls:
     def __init__(self, options: Options | None = None) -> None:
-        self._options = options or Options()
+        self._options = options
         self._serials: dict[str, Iterator[int]] = defaultdict(itertools.count)
 
     def invalid(self, message: str) -> Error:
@@ -168,8 +168,10 @@ class Calls:
         return Heads([Entry(entry.node, entry.output) for node in nodes for entry in node.inputs if entry])
 
     def from_onnx(self, model: Source) -> Heads:
-        user = read(model, self._options.cache_folder, lambda done, total: None)
-        check_size(user.model, self._options.max_layers, self._options.max_nesting)
+        # Making options imports the installed plugins, which importing this module must not do.
+        options = self._options or Options()
+        user = read(model, options.cache_folder, lambda done, total: None)
+        check_size(user.model, options.max_layers, options.max_nesting)
         return Heads(onnx_files.from_model(user.model))
 
     def to_onnx(self, symbol: Heads, weights: Mapping[str, np.ndarray], output_names: Sequence[str]) -> onnx.ModelProto:

@@ -92,7 +92,7 @@ class EmulatedDevice(Device):
         if new := [code for code in codes if code not in self._functions]:
             assert all(code.shared_bytes <= most_shared_bytes(self.architecture) for code in new)
             # One run of the compiler for them all: the headers come first, and then each in a namespace of its own.
-            names = ["common.cuh", "tiles.cuh", "product.cu", "attention.cu"]
+            names = ["common.cuh", "tiles.cuh", "product.cu", "attention.cu", "supplied.cuh"]
             parts = [(HEADERS / name).read_text() for name in names]
             parts += [f"namespace of_{code.entry} {{\n{code.source}}}" for code in new]
             text = re.sub(r"#include <.*>|#pragma once", "", "\n".join(parts))

@@ -2,6 +2,7 @@
 #pragma once
 #include "machine.h"
 
+#define __device__
 #define __global__
 #define __launch_bounds__(threads)
 #define DEVICE inline

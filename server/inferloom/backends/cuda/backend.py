@@ -47,7 +47,7 @@ class CudaBackend(Backend):
         return CudaBackend.driver.survey()
 
     def refusal(self, node: ir.Node) -> str | None:
-        if reason := lowering.refusal(node):
+        if reason := lowering.refusal(node, has_cuda=True):
             return reason
         return next(filter(None, map(selection.refusal, self._lower([node], []).launches)), None)
 

@@ -9,7 +9,8 @@ from inferloom.backends.cuda.elements import unrendered
 from inferloom.backends.cuda.kernels import Family, Kernel
 from inferloom.backends.cuda.loops import loop_kernel, sweep_kernel
 from inferloom.backends.cuda.products import packed, plain_product, product_kernel
-from inferloom.backends.lowering.launches import Attention, Launch, Product, Sweep
+from inferloom.backends.cuda.supplied import supplied_kernel, supplied_refusal
+from inferloom.backends.lowering.launches import Attention, Launch, Product, Supplied, Sweep
 
 
 def refusal(launch: Launch | Sweep) -> str | None:
@@ -18,6 +19,8 @@ def refusal(launch: Launch | Sweep) -> str | None:
     if not isinstance(launch, Launch):
         return f"it has no kernel for {type(launch).__name__}"
     core = launch.core
+    if isinstance(core, Supplied):
+        return supplied_refusal(core)
     if core is not None and type(core) not in (Product, Attention):
         return f"it has no kernel for {type(core).__name__}"
     if isinstance(core, Product) and core.result.dtype.kind != "f":
@@ -43,6 +46,8 @@ def kernels_for(launch: Launch | Sweep, architecture: int, trusts: Callable[[Fam
         else:
             for part in unfused_attention(launch, core):
                 yield from kernels_for(part, architecture, trusts)
+    elif isinstance(core, Supplied):
+        yield from [supplied_kernel(launch.name, core)] if core.is_first else []
     else:
         yield loop_kernel(launch)
 

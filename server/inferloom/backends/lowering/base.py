@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 import onnx_ir as ir
 
-from inferloom.backends.lowering.launches import Attention, Product, Store
+from inferloom.backends.lowering.launches import Attention, Core, Product, Store
 from inferloom.backends.lowering.terms import Term, load
 from inferloom.backends.lowering.views import View
 from inferloom.graph.facts import dtype_of, input_facts, shape_of
@@ -46,7 +46,7 @@ class Builder(Protocol):
 
     def operand_type(self, node: ir.Node) -> np.dtype: ...
 
-    def store(self, target: View, term: Term, name: str, core: Product | Attention | None = None) -> View: ...
+    def store(self, target: View, term: Term, name: str, core: Core | None = None) -> View: ...
 
     def sweep(self, name: str, lines: dict[int, Size], steps: dict[int, Size], *stores: Store) -> None: ...
 
@@ -106,6 +106,8 @@ class Lowering:
     function: Callable[..., Any]
     # Given the call and the facts of its inputs: why it cannot be lowered, if it cannot.
     refusal: Callable[..., str | None] = lambda call, *inputs: None
+    # Whether its only kernel is a plugin's CUDA source.
+    needs_cuda: bool = False
 
 
 LOWERINGS: Table[Lowering] = Table("lowering")

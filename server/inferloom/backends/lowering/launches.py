@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from inferloom.backends.lowering.terms import Given, Load, Term, walk
 from inferloom.backends.lowering.views import Buffer, View
 from inferloom.graph import sizes
@@ -54,13 +56,28 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class Supplied:
+    """A plugin's CUDA source, which computes all its outputs at the first one's launch. Others render the terms."""
+
+    source: str
+    # Dense and in C order, with only the type of an input that is left out.
+    inputs: tuple[View | np.dtype, ...]
+    outputs: tuple[View, ...]
+    attributes: tuple[int | float, ...]
+    is_first: bool
+
+
+Core = Product | Attention | Supplied
+
+
+@dataclass(frozen=True)
 class Launch:
     layers: tuple[str, ...]
     name: str
     target: View
     term: Term
     # What computes the `Given` in `term`.
-    core: Product | Attention | None = None
+    core: Core | None = None
 
     @property
     def extents(self) -> dict[int, Size]:

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from inferloom.backends.lowering.base import LOWERINGS, Formula, Kind, Site
-from inferloom.backends.lowering.launches import Attention, Launch, Product, Store, Sweep
+from inferloom.backends.lowering.launches import Core, Launch, Store, Sweep
 from inferloom.backends.lowering.precision import OperandType, narrowed, operand_type_of
 from inferloom.backends.lowering.terms import Constant, SizeOf, Term, load, working_type
 from inferloom.backends.lowering.views import Buffer, View
@@ -39,10 +39,10 @@ class Program:
     outputs: dict[str, tuple[Buffer, Shape]] = field(default_factory=dict)
 
 
-def refusal(node: ir.Node) -> str | None:
+def refusal(node: ir.Node, has_cuda: bool = False) -> str | None:
     call = Call(node)
     lowering = LOWERINGS.get(call.name)
-    if lowering is None:
+    if lowering is None or (lowering.needs_cuda and not has_cuda):
         return f"it has no kernel for {call.name}"
     if operator_for(call) is None:
         return f"its kernel for {call.name} does not cover these attributes or this operator set"
@@ -122,7 +122,7 @@ class _Builder:
     def operand_type(self, node: ir.Node) -> np.dtype:
         return operand_type_of(node, self._operand_type)
 
-    def store(self, target: View, term: Term, name: str, core: Product | Attention | None = None) -> View:
+    def store(self, target: View, term: Term, name: str, core: Core | None = None) -> View:
         if 0 not in target.shape:
             self._program.launches.append(Launch(self._credit(), name, target, term, core))
         return target

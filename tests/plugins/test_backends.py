@@ -1,0 +1,113 @@
+"""The onnxruntime back end, and hints and pins with back ends from plugins."""
+
+import ast
+import importlib.util
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import inferloom
+import inferloom.plugins
+from tests.plugins.networks import EVERYTHING, EXAMPLE, build, by_onnxruntime, numbers, placed
+from tests.runtime.harness import assert_close, assert_same_bits
+
+WITH_ONNXRUNTIME = "cpu,onnxruntime,reference"
+
+
+def optimised(**declared):
+    """As ONNX Runtime's own optimiser leaves a transformer's feed-forward block."""
+    body = """[up] h = MatMul(x, w); [gelu] g = com.microsoft.BiasGelu(h, b)
+        [norm] z = com.microsoft.SkipLayerNormalization <epsilon = 1e-5> (g, h, b, b)
+        [down] d = MatMul(z, v); [softmax] y = Softmax(d)"""
+    weights = {"w": "float[8,16]", "b": "float[16]", "v": "float[16,4]"}
+    return build(body, {"x": "float[n,m,8]"}, weights, declared=declared)
+
+
+def test_it_is_off_unless_it_is_named():
+    with pytest.raises(inferloom.Error, match=r"no back end can run these layers:\n.*com\.microsoft\.BiasGelu"):
+        inferloom.load(optimised())
+
+
+def test_it_takes_the_refused_subgraph_and_the_layers_after_it_stay_compiled():
+    network = inferloom.load(optimised(), backends=WITH_ONNXRUNTIME)
+    assert placed(network) == [("cpu", "up"), ("onnxruntime", "gelu", "norm"), ("cpu", "down"), ("cpu", "softmax")]
+    assert "cpu: it has no kernel for com.microsoft.BiasGelu" in network.steps[1].reason
+    requests = [{"x": numbers(2, 3, 8)}, {"x": numbers(1, 7, 8)}]
+    for feeds, together in zip(requests, network.run_batch(requests), strict=True):
+        assert_close(together, by_onnxruntime(optimised(), feeds))
+        assert_same_bits(together, network.run(feeds))
+    assert network.run(requests[0], ["g"])["g"].shape == (2, 3, 16)
+    with network.session() as session:
+        session.set_input("x", requests[0]["x"])
+        assert_close(session.run(), network.run(requests[0]))
+
+
+@pytest.mark.parametrize("backends", ["onnxruntime", "onnxruntime,cpu", "cpu,reference,onnxruntime"])
+def test_it_runs_in_any_place_of_the_list(backends):
+    feeds = {"x": numbers(2, 3, 8)}
+    assert_close(inferloom.load(optimised(), backends=backends).run(feeds), by_onnxruntime(optimised(), feeds))
+
+
+@pytest.mark.parametrize(("claim", "after"), [("float[7,7]", "cpu"), ("float[n]", "cpu"), (None, "onnxruntime")])
+def test_the_files_rank_is_used_where_onnxruntime_has_none_and_is_not_trusted(claim, after):
+    body = "[grow] g = com.microsoft.ExpandDims(x, axis); [shape] s = Shape(g); [last] y = Neg(g)"
+    model = build(body, {"x": "float[n]", "axis": "int32"}, None, "ys", declared={"s": "int64[k]"})
+    if claim:
+        model.graph.value_info.extend(build(body, {"x": "float[n]"}, declared={"g": claim}).graph.value_info)
+    network = inferloom.load(model, backends=WITH_ONNXRUNTIME)
+    assert network.layer("last").backend == after
+    results = network.run({"x": [1, 2, 3], "axis": 1})
+    assert (results["y"].tolist(), results["s"].tolist()) == ([[-1], [-2], [-3]], [3, 1])
+    assert network.run({"x": [1, 2, 3], "axis": 0}, ["s"])["s"].tolist() == [1, 3]
+
+
+def test_it_may_read_sizes_that_its_own_layers_decide():
+    body = """u, inverse, counts = com.microsoft.Unique(x); s = Shape(u); t = Cast <to = 6> (s)
+        y = com.microsoft.MurmurHash3 <positive = 0> (t)"""
+    model = build(body, {"x": "float[n]"}, declared={"y": "int32[1]"})
+    for backends in (WITH_ONNXRUNTIME, "onnxruntime,cpu"):
+        feeds = {"x": np.float32([2, 1, 2, 5])}
+        assert_close(inferloom.load(model, backends=backends).run(feeds), by_onnxruntime(model, feeds))
+
+
+def test_a_request_that_it_rejects_fails_alone():
+    model = build("[gelu] y = com.microsoft.BiasGelu(x, b)", {"x": "float[n,m]"}, {"b": "float[4]"})
+    network = inferloom.load(model, backends=WITH_ONNXRUNTIME)
+    bad, good = network.run_batch([{"x": numbers(2, 5)}, {"x": numbers(2, 4)}])
+    assert "layer 'gelu' (BiasGelu): onnxruntime failed" in str(bad) and good["y"].shape == (2, 4)
+
+
+def test_its_refusal_is_reported_with_the_others():
+    with pytest.raises(inferloom.Error, match=r"cpu: .*; onnxruntime: .*Nothing.*; reference: "):
+        inferloom.load(build("y = com.microsoft.Nothing(x)", {"x": "float[n]"}), backends=WITH_ONNXRUNTIME)
+
+
+def test_it_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(inferloom.Error, match=r"onnxruntime back end is not available: .* extra `onnxruntime`"):
+        inferloom.load(optimised(), backends="onnxruntime")
+
+
+def test_a_hint_falls_back_and_a_pin_that_cannot_hold_fails_with_the_reason(registry):
+    registry.import_plugins(EVERYTHING)
+    model = build("[a] a = Neg(x); [b] b = Relu(a); [c] y = Sqrt(b)", {"x": "float[n]"})
+    network = inferloom.load(model, backends="cpu,evaluator", hints={"*": "evaluator"})
+    assert placed(network) == [("evaluator", "a", "b"), ("cpu", "c")]
+    assert network.steps[1].reason == "evaluator: it knows only Relu and Neg"
+    assert network.run({"x": [-4, 1]})["y"].tolist() == [2, 0]
+    with pytest.raises(inferloom.Error, match=r"'c' \(Sqrt\): it is pinned to evaluator: it knows only Relu and Neg"):
+        inferloom.load(model, backends="cpu,evaluator", pins={"*": "evaluator"})
+
+
+@pytest.mark.parametrize(
+    "file", [Path(inferloom.plugins.__file__).with_name("onnxruntime.py"), EXAMPLE / "inferloom_example/__init__.py"]
+)
+def test_the_two_real_plugins_use_only_the_public_api(file):
+    nodes = list(ast.walk(ast.parse(file.read_text())))
+    imported = {each.name for node in nodes if isinstance(node, ast.Import) for each in node.names}
+    imported |= {
+        f"{node.module}.{each.name}" for node in nodes if isinstance(node, ast.ImportFrom) for each in node.names
+    }
+    ours = {name for name in imported if name.startswith("inferloom")}
+    assert ours and ours <= {f"inferloom.plugins.{name}" for name in inferloom.plugins.__all__}
