@@ -1,6 +1,7 @@
 """Fusing rules, validators, passes and stand-ins."""
 
 import numpy as np
+import onnx
 import pytest
 
 import inferloom
@@ -140,3 +141,18 @@ def test_a_stand_in_runs_once_it_is_replaced(registry, backends, by):
     assert {step.backend for step in network.steps} == {backends} == {network.layer("secret").backend}
     assert network.describe({"x": (4, 3)}).outputs[0].user_shape == (4, 3)
     assert_close(network.run({"x": x}), {"y": np.maximum(-2 * x, 0)})
+
+
+def test_a_stored_plan_does_not_outlive_a_change_of_plugins(registry, tmp_path):
+    def load(last):
+        chain = "".join(f"t{number + 1} = Abs(t{number}); " for number in range(20))
+        onnx.save(build(f"{chain} y = {last}(t20)", {"t0": "float[n]"}), tmp_path / "chain.onnx")
+        return inferloom.load(tmp_path / "chain.onnx", cache_dir=tmp_path, backends="cpu")
+
+    assert load("Neg").run({"t0": [3]})["y"] == [-3]
+    stored = list((tmp_path / "plans").iterdir())
+    registry.add_activation("test.Double", lambda call, x: 2 * x)
+    assert load("test.Double").run({"t0": [3]})["y"] == [6]
+    registry.add_fusing_rule("rule", pattern="Neg(x)", replacement="test.Double(x)")
+    assert load("Neg").run({"t0": [3]})["y"] == [6]
+    assert stored and list((tmp_path / "plans").iterdir()) == stored

@@ -15,6 +15,7 @@ from inferloom.backends.base import Cancellation, Frame, Progress, Step
 from inferloom.errors import Error, InvalidArgumentError, ResourceExhaustedError, UnsupportedError
 from inferloom.graph.limits import check_size
 from inferloom.graph.reader import Source, read
+from inferloom.passes.extend import depends_on_plugins
 from inferloom.passes.specialise import Slot, specialise
 from inferloom.runtime.checkpoint import UncoveredError
 from inferloom.runtime.layer_plans import LayerPlans
@@ -258,7 +259,9 @@ class Engine:
     def _main_plan(self, progress: Progress) -> tuple[Plan, Description]:
         options, stored = self.options, None
         fingerprints = [backend.fingerprint for backend in self.preferences]
-        if self._user.digest and None not in fingerprints and len(self.model.graph) >= _FEWEST_STORED_LAYERS:
+        # Nothing tells whether a plugin has changed since a plan was stored.
+        may_store = len(self.model.graph) >= _FEWEST_STORED_LAYERS and not depends_on_plugins(self.model)
+        if self._user.digest and None not in fingerprints and may_store:
             choices = (options.precision, options.request_bytes, options.hints, options.pins, options.disabled_rules)
             recipe = ascii((self._user.digest, fingerprints, choices))
             stored = StoredPlan(options.cache_folder, recipe, self._user.snapshot.arrays, self.preferences)
