@@ -50,6 +50,7 @@ _PACKAGED = {
     "basic-pitch": ("basic-pitch==0.4.0", "basic_pitch/saved_models/icassp_2022/nmp.onnx"),
 }
 _HERE = Path(__file__).parent
+_PYTORCH = CACHE / "export-environment"
 
 
 def path(name: str) -> Path:
@@ -80,16 +81,18 @@ def _unpack(requirement: str, member: str, destination: Path) -> None:
 
 
 def _export(name: str, destination: Path) -> None:
-    # PyTorch is large and brings thread pools of its own, so it stays out of the environment being measured.
-    environment = CACHE / "export-environment"
-    print(f"Exporting {name} with PyTorch, installed in {environment}. This happens once.", file=sys.stderr)
-    venv.create(environment, symlinks=True, with_pip=True)
-    python = environment / "bin" / "python"
+    print(f"Exporting {name} with PyTorch, installed in {_PYTORCH}. This happens once.", file=sys.stderr)
+    run_with_pytorch("export.py", name, destination)
+
+
+def run_with_pytorch(script: str, *arguments: object) -> None:
+    """Run a script of this folder. PyTorch is large and has thread pools, so it stays out of this environment."""
+    if not (_PYTORCH / "bin" / "pip").exists():
+        venv.create(_PYTORCH, symlinks=True, with_pip=True)
     install = ["-m", "pip", "install", "--quiet", "--requirement", str(_HERE / "requirements-export.txt")]
     # -P keeps this folder's modules from shadowing those that PyTorch imports.
-    export = ["-P", str(_HERE / "export.py"), name, str(destination)]
-    for arguments in (install, export):
-        subprocess.run([python, *arguments], stdout=sys.__stderr__, check=True)
+    for words in (install, ["-P", str(_HERE / script), *map(str, arguments)]):
+        subprocess.run([_PYTORCH / "bin" / "python", *words], stdout=sys.__stderr__, check=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The tables that the benchmarks print, one to a file, in the order in which they run."""
 
-from benchmarks.sections import batching, engine, loading, precision, scaling, shapes, variety
+from benchmarks.sections import gradient, symbols, batching, engine, loading, precision, scaling, shapes, variety
 
 SECTIONS = {
     "engine": engine.SECTION,
@@ -11,4 +11,6 @@ SECTIONS = {
     "scaling": scaling.SECTION,
     "idle": scaling.IDLE,
     "variety": variety.SECTION,
+    "gradient": gradient.SECTION,
+    "symbols": symbols.SECTION,
 }
