@@ -1,6 +1,6 @@
 """The tables that the benchmarks print, one to a file, in the order in which they run."""
 
-from benchmarks.sections import gradient, symbols, batching, engine, loading, precision, scaling, shapes, variety
+from benchmarks.sections import batching, engine, gradient, loading, precision, scaling, shapes, symbols, variety
 
 SECTIONS = {
     "engine": engine.SECTION,
