@@ -26,9 +26,8 @@ def draw(rows: list[dict[str, str]]) -> str:
         label = f"{row['workload']}, {row['threads']} thread{'s' * (row['threads'] != '1')}"
         parts.append(f'<text x="{_LEFT - 8}" y="{y + 19}" text-anchor="end">{label}</text>')
         for seconds, colour in zip(times, _COLOURS.values(), strict=True):
-            parts.append(
-                f'<rect x="{_LEFT}" y="{y}" width="{_UNIT * min(peers) / seconds:.0f}" height="{_BAR - 1}" fill="{colour}"/>'
-            )
+            width = _UNIT * min(peers) / seconds
+            parts.append(f'<rect x="{_LEFT}" y="{y}" width="{width:.0f}" height="{_BAR - 1}" fill="{colour}"/>')
             y += _BAR
         parts.append(f'<text x="{_LEFT + _UNIT * min(peers) / ours + 5:.0f}" y="{y}">{row["speed-up"]}</text>')
         y, longest = y + _BAR, max(longest, min(peers) / ours)

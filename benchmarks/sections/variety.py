@@ -1,14 +1,13 @@
 """The networks that speed is not tuned on, against ONNX Runtime."""
 
-import multiprocessing
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from benchmarks import networks
+from benchmarks.isolated import in_new_process
 from benchmarks.peers import onnx_runtime
 from benchmarks.report import Row, Section, median_times, speed_up
 from benchmarks.settings import Settings
@@ -24,8 +23,7 @@ def measure(settings: Settings) -> Iterator[Row]:
 
 def _measure_network(settings: Settings, name: str) -> Iterator[Row]:
     check = judge(name)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        cold = process.submit(_load, settings, name).result()
+    cold = in_new_process(_load, settings, name)
     for threads in settings.threads:
         network = settings.load(name, threads)
         contestants = {"ONNX Runtime": onnx_runtime(networks.path(name), threads), "inferloom": network.run}
