@@ -1,12 +1,24 @@
 """The tables that the benchmarks print, one to a file, in the order in which they run."""
 
-from benchmarks.sections import batching, engine, gradient, loading, precision, scaling, shapes, symbols, variety
+from benchmarks.sections import (
+    batching,
+    engine,
+    gradient,
+    loading,
+    precision,
+    scaling,
+    sessions,
+    shapes,
+    symbols,
+    variety,
+)
 
 SECTIONS = {
     "engine": engine.SECTION,
     "precision": precision.SECTION,
     "batching": batching.SECTION,
     "shapes": shapes.SECTION,
+    "sessions": sessions.SECTION,
     "loading": loading.SECTION,
     "scaling": scaling.SECTION,
     "idle": scaling.IDLE,

@@ -2,6 +2,7 @@
 
 import itertools
 
+import grpc
 import onnx
 import pytest
 
@@ -24,6 +25,12 @@ def layers_server(tmp_path_factory):
 def remote(layers_server):
     with Client(layers_server.address) as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def layers_channel(layers_server):
+    with grpc.insecure_channel(layers_server.address) as channel:
+        yield channel
 
 
 @pytest.fixture(scope="session", params=["local", "remote"])

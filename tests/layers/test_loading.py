@@ -22,8 +22,8 @@ def backends(network):
     return {layer.name: layer.backend for layer in network.layers if layer.backend}
 
 
-def test_a_hint_is_tried_first_and_falls_back():
-    network = inferloom.load(ATTENTION, backends=["cpu", "reference"], hints={"soft*": "reference", "det": "cpu"})
+def test_a_hint_is_tried_first_and_falls_back(open_network):
+    network = open_network(ATTENTION, hints={"*": "cpu", "soft*": "reference"})
     assert backends(network) == {
         "turn": "cpu",
         "score": "cpu",
@@ -34,41 +34,39 @@ def test_a_hint_is_tried_first_and_falls_back():
     assert_close(network.run({"x": np.eye(4)}), reference(ATTENTION).run({"x": np.eye(4)}))
 
 
-def test_a_pin_that_cannot_hold_fails_the_load_with_the_reason():
-    with pytest.raises(inferloom.Error, match=r"'det' \(Det\): it is pinned to cpu: it has no kernel for Det"):
-        inferloom.load(ATTENTION, pins={"*": "cpu"})
+def test_a_pin_that_cannot_hold_fails_the_load_with_the_reason(open_network, refusal):
+    with pytest.raises(refusal, match=r"'det' \(Det\): it is pinned to cpu: it has no kernel for Det"):
+        open_network(ATTENTION, pins={"*": "cpu"})
     with pytest.raises(inferloom.Error, match="pinned to reference, and the back ends in use are cpu"):
         inferloom.load(classifier(), backends=["cpu"], pins={"head": "reference"})
-    with pytest.raises(inferloom.Error, match="no layer matches the pin 'haed'"):
-        inferloom.load(classifier(), pins={"haed": "cpu"})
+    with pytest.raises(refusal, match="no layer matches the pin 'haed'"):
+        open_network(classifier(), pins={"haed": "cpu"})
 
 
-def test_rules_report_and_can_be_switched_off():
-    fired = inferloom.load(ATTENTION).fusions
+def test_rules_report_and_can_be_switched_off(open_network):
+    fired = open_network(ATTENTION).fusions
     assert [(each.rule, each.layer, each.fired) for each in fired] == [("recognise_attention", "mix", True)]
-    network = inferloom.load(ATTENTION, disabled_rules=["recognise_attention"])
+    network = open_network(ATTENTION, disabled_rules=["recognise_attention"])
     assert network.fusions == []
     assert "Attention" not in [step.kernel for step in network.steps]
-    (missed,) = inferloom.load(
+    (missed,) = open_network(
         build("s = MatMul(x, x); p = Softmax<axis=0>(s); y = MatMul(p, x)", {"x": "float[4,4]"})
     ).fusions
     assert (missed.fired, missed.reason) == (False, "the softmax is not over the last axis")
 
 
-def test_profiles():
+def test_profiles(open_network, refusal):
     small = {"image": {"min": (1, 3, 4, 4), "opt": (2, 3, 6, 5), "max": (2, 3, 8, 8)}}
-    network = inferloom.load(classifier(), profiles={"small": small, "wide": {"image": [(1, 3, 4, 20)] * 3}})
+    network = open_network(classifier(), profiles={"small": small, "wide": {"image": [(1, 3, 4, 20)] * 3}})
     described = network.describe(profile="small")
     assert [each.user_shape for each in (*described.inputs, *described.outputs)] == [(2, 3, 6, 5), (2, 4)]
     assert [network.run({"image": x})["y"].shape for x in (image(), image(0, 1, 4, 20))] == [(2, 4), (1, 4)]
-    with pytest.raises(
-        inferloom.Error, match=r"no profile covers.*\[3, 3, 6, 5\], and 'small' takes \[1, 3, 4, 4\] to"
-    ):
+    with pytest.raises(refusal, match=r"no profile covers.*\[3, 3, 6, 5\], and 'small' takes \[1, 3, 4, 4\] to"):
         network.run({"image": image(n=3)})
-    with pytest.raises(inferloom.Error, match="min <= opt <= max"):
-        inferloom.load(classifier(), profiles={"p": {"image": [(2, 3, 4, 4), (1, 3, 4, 4), (2, 3, 4, 4)]}})
-    with pytest.raises(inferloom.Error, match=r"profile 'p': input 'image' is float32 \[1, 4, 4, 4\]"):
-        inferloom.load(classifier(), profiles={"p": {"image": [(1, 4, 4, 4)] * 3}})
+    with pytest.raises(refusal, match="min <= opt <= max"):
+        open_network(classifier(), profiles={"p": {"image": [(2, 3, 4, 4), (1, 3, 4, 4), (2, 3, 4, 4)]}})
+    with pytest.raises(refusal, match=r"profile 'p': input 'image' is float32 \[1, 4, 4, 4\]"):
+        open_network(classifier(), profiles={"p": {"image": [(1, 4, 4, 4)] * 3}})
 
 
 def exported(weights):
@@ -89,13 +87,13 @@ def save(path, weights):
 
 
 @pytest.mark.parametrize("suffix", ["safetensors", "npz", "onnx"])
-def test_a_checkpoint_gives_the_answers_of_a_new_export(tmp_path, suffix):
+def test_a_checkpoint_gives_the_answers_of_a_new_export(open_network, network, tmp_path, suffix):
     path, feeds = save(tmp_path / f"tuned.{suffix}", TUNED), {"image": image()}
     expected = inferloom.load(exported(TUNED)).run(feeds)
-    network = inferloom.load(classifier(), weights=path)
-    assert network.weights_loader.name == suffix
-    assert_same_bits(network.run(feeds), expected)
-    with inferloom.load(classifier()).session() as session:
+    tuned = open_network(classifier(), weights=path)
+    assert tuned.weights_loader.name == suffix
+    assert_same_bits(tuned.run(feeds), expected)
+    with network.session() as session:
         session.set_input("image", image())
         session.load_weights(inferloom.Checkpoint(path))
         assert_close(session.run(), expected)
@@ -133,3 +131,20 @@ def test_a_linear_layer_that_lost_its_name_is_found_by_its_bias(tmp_path):
     model.graph.initializer[1].name = model.graph.node[1].input[0] = "dense.bias"
     path = save(tmp_path / "tuned.npz", {"dense.weight": np.array([[1, 2], [3, 4]]), "dense.bias": np.array([0, 10])})
     assert inferloom.load(model, weights=path).run({"x": [[1, 0]]})["y"].tolist() == [[1, 13]]
+
+
+def test_a_checkpoint_may_use_the_old_names_of_a_layer_norm(tmp_path):
+    model = build("y = LayerNormalization(x, w, b)", {"x": "float[1,2]"}, {"w": "float[2]", "b": "float[2]"})
+    for slot, name in enumerate(["LayerNorm.weight", "LayerNorm.bias"]):
+        model.graph.initializer[slot].name = model.graph.node[0].input[slot + 1] = name
+    path = save(tmp_path / "tuned.npz", {"bert.LayerNorm.gamma": np.array([2, 3]), "bert.LayerNorm.beta": np.ones(2)})
+    assert inferloom.load(model, weights=path).run({"x": [[-9, 9]]})["y"].round(3).tolist() == [[-1, 4]]
+
+
+def test_a_checkpoint_goes_into_a_model_whose_constants_are_in_a_data_file(tmp_path):
+    model = build("p = Mul(x, w); y = Add(p, c)", {"x": "float[2]"}, {"w": "float[2]"})
+    value = onnx.numpy_helper.from_array(np.float32([10, 20]), "c")
+    model.graph.node.insert(0, onnx.helper.make_node("Constant", [], ["c"], value=value))
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0, convert_attribute=True)
+    network = inferloom.load(tmp_path / "m.onnx", weights=save(tmp_path / "tuned.npz", {"w": np.array([2, 3])}))
+    assert network.run({"x": [1, 1]})["y"].tolist() == [12, 23]

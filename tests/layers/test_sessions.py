@@ -9,7 +9,7 @@ import pytest
 
 import inferloom
 from tests.layers.networks import WEIGHTS, accumulator, classifier, image
-from tests.runtime.harness import assert_close, assert_same_bits, reference
+from tests.runtime.harness import assert_close, assert_same_bits, build, reference
 
 EVERYTHING = ["stem", "relu", "left", "right", "gate", "join", "skip", "pool", "flatten", "head", "softmax"]
 
@@ -234,3 +234,34 @@ def test_random_edits_match_a_fresh_load_while_plain_requests_never_change(netwo
         thread.join()
     assert changed
     assert not any(changed)
+
+
+def test_descriptors_follow_the_edits(session):
+    def shape():
+        return session.layer("flatten").output_slots[0].descriptor.user_shape
+
+    session.set_weights("stem", "W", np.ones((10, 3, 3, 3)))
+    assert shape() == (-1, 10)
+    session.bypass("pool")
+    assert shape() == (-1, -1)
+
+
+def test_a_state_that_has_a_default_goes_back_to_it_and_is_saved(open_network):
+    model = build("[add] total_out = Add(total, x)", {"x": "float[1]", "total": "float[1]"}, {"total": np.float32([5])})
+    with open_network(model).session() as session:
+        session.keep_state("total_out", "total")
+        session.set_input("x", [1])
+        assert [session.run()["total_out"].item() for _ in range(3)] == [6, 7, 8]
+        session.reset_state()
+        assert session.run()["total_out"].item() == 6
+        saved = session.save()
+    with open_network(saved).session() as session:
+        session.set_input("x", [2])
+        assert [session.run()["total_out"].item() for _ in range(2)] == [7, 9]
+
+
+def test_a_batch_and_inner_tensors(network, refusal):
+    good, bad, other = network.run_batch([{"image": image()}, {"image": [1]}, {"image": image(n=1)}], ["r", "f"])
+    assert_close(good, {"r": inner("r"), "f": inner("f")})
+    assert isinstance(bad, refusal)
+    assert_same_bits(other, network.run({"image": image(n=1)}, ["r", "f"]))

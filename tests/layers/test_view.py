@@ -132,3 +132,13 @@ def test_a_profile_has_each_steps_time_and_work(network):
     assert all(each.seconds > 0 for each in timings)
     head = next(each for each in timings if "head" in each.step.layers)
     assert (head.operations, head.bytes_moved) == (2 * 4 * 10, 4 * (10 + 40 + 4 + 4))
+
+
+def test_parameters_of_every_kind(open_network):
+    body = """[fill] c = Constant<value = int64[2] {3, 4}>(); [texts] t = Constant<value_strings = ["a", "b"]>()
+        [leak] l = LeakyRelu<alpha = 0.5>(x); [pad] y = Pad<mode = "edge">(l, c)"""
+    network = open_network(build(body, {"x": "float[2]"}, outputs=["y"]))
+    assert network.layer("fill").parameters["value"].tolist() == [3, 4]
+    others = [network.layer(name).parameters for name in ("texts", "leak", "pad")]
+    assert others == [{"value_strings": ["a", "b"]}, {"alpha": 0.5}, {"mode": "edge"}]
+    assert network.layer("pad").infer_output_shapes([(5,)]) == [(12,)]

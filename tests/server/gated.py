@@ -1,6 +1,7 @@
 """The real server, with a gate in front of the runtime, so that a test decides how long a run or a load takes.
 
-While the gate is closed, a batch that has an input starting with HOLD waits, and so does loading a model named "slow".
+While the gate is closed, a batch that has an input starting with HOLD waits, and so does loading a model named "slow",
+and building a plan for a tensor of that name.
 """
 
 import json
@@ -61,7 +62,12 @@ def main():
             raise MemoryError
         run(engine, requests)
 
-    Engine.__init__, Engine.run = gated_build, gated_run
+    def gated_plan(engine, key, progress, plan=Engine._build):
+        if "slow" in key.outputs:
+            gate.pass_through([HOLD])
+        return plan(engine, key, progress)
+
+    Engine.__init__, Engine.run, Engine._build = gated_build, gated_run, gated_plan
     cli.main()
 
 

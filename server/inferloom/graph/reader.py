@@ -16,7 +16,7 @@ from inferloom.errors import InvalidArgumentError, InvalidModelError, NotFoundEr
 from inferloom.graph.layers import all_graphs, forget_layers, name_everything
 from inferloom.graph.outline import outline
 from inferloom.graph.snapshot import Snapshot
-from inferloom.graph.weights import LFS_POINTER, decoded, load_weights
+from inferloom.graph.weights import LFS_POINTER, decoded, load_attributes, load_weights
 
 Source = str | os.PathLike[str] | bytes | onnx.ModelProto
 
@@ -87,8 +87,9 @@ def _read(
         for node in ir.traversal.RecursiveGraphIterator(root):
             forget_layers(node)
     name_everything(model.graph)
-    prepare(model)
     try:
+        load_attributes(model, file)
+        prepare(model)
         snapshot = load_weights(model, file, snapshot_folder, progress, digest)
         return UserModel(model, snapshot, digest and digest.hexdigest())
     except OSError as error:

@@ -40,6 +40,13 @@ def load_weights(
     return snapshot
 
 
+def load_attributes(model: ir.Model, file: Path | None) -> None:
+    """Check and read the tensors that the main graph's nodes hold, so that they can be looked at before the rest."""
+    for holder, tensor in list(_tensors(model)):
+        if not isinstance(holder, ir.Value) and holder[0].graph is model.graph and tensor.dtype != ir.DataType.STRING:
+            _put(holder, ir.Tensor(_load(tensor, file), tensor.dtype, name=tensor.name))
+
+
 def to_numpy(tensor: ir.TensorProtocol) -> np.ndarray:
     """A loaded tensor as the runtime holds it: strings are an object array of str."""
     if tensor.dtype != ir.DataType.STRING:

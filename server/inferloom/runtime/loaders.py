@@ -55,7 +55,7 @@ class Checkpoint:
         )
         if slot.tensor not in self._names and not self._is_wanted(network, layer, weight, wanted):
             return None
-        for name in wanted:
+        for name in [*wanted, *_old_names(slot.tensor)]:
             if (key := self._key(name.removesuffix(".T"))) is not None:
                 return self._read()[key].T if name.endswith(".T") else self._read()[key]
         raise LookupError(
@@ -121,6 +121,12 @@ def _linear_names(network: LayerGraph, layer: Layer, weight: str) -> list[str]:
         return []
     added = (slot.tensor for reader in network.acceptors(layer) if reader.op == "Add" for slot in reader.input_slots)
     return [f"{name.removesuffix('bias')}weight.T" for name in added if name.endswith(".bias")]
+
+
+def _old_names(name: str) -> list[str]:
+    """Checkpoints that were converted from TensorFlow, BERT's among them, keep its names for these."""
+    pairs = (("LayerNorm.weight", "LayerNorm.gamma"), ("LayerNorm.bias", "LayerNorm.beta"))
+    return [name.removesuffix(new) + old for new, old in pairs if name.endswith(new)]
 
 
 def _read_onnx(path: Path) -> dict[str, np.ndarray]:
