@@ -76,6 +76,9 @@ def test_sizes_worked_out_in_floating_point():
     inputs = {"x": "float[n,4,h,w]"}
     body = """
         s = Shape(x); first = Slice(s, zero, two); rest = Slice(s, two, four); f = Cast<to=1>(rest)
-        g = Mul(f, factor); l = Floor(g); i = Cast<to=7>(l); to = Concat<axis=0>(first, i); y = Resize(x, , , to)
+        g = Mul(f, factor); l = Floor(g); i = Cast<to=7>(l); to = Concat<axis=0>(first, i)
+        y = Resize<mode="linear">(x, , , to)
     """
-    kernels(build(body, inputs, {"zero": [0], "two": [2], "four": [4], "factor": 1.5}, opset=13), inputs)
+    model = build(body, inputs, {"zero": [0], "two": [2], "four": [4], "factor": 1.5}, opset=13)
+    # It is still known that the batch and the channels stay as they are.
+    assert kernels(model, inputs).count("Resize") == 1

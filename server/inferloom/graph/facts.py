@@ -33,6 +33,8 @@ class Fact:
     sizes: np.ndarray | None = None
     # Whether `sizes` are symbols that take their values from this very tensor, once it has been computed.
     is_read: bool = False
+    # Where only some elements follow from shapes: those as sizes, and None for the rest.
+    some_sizes: np.ndarray | None = None
     contents: Contents | None = None
 
     @staticmethod

@@ -150,7 +150,9 @@ class Call:
             count = sizes.product(shape)
             if not isinstance(count, int) or count > MOST_SIZES or tensor.dtype is None or tensor.dtype.kind != "i":
                 raise DependsOnDataError("the shape of its result depends on data")
-            tensor.sizes = np.array([sizes.symbol(signed=True) for _ in range(count)], dtype=object).reshape(shape)
+            known = [None] * count if tensor.some_sizes is None else tensor.some_sizes.flat
+            read = [sizes.symbol(signed=True) if size is None else size for size in known]
+            tensor.sizes = np.array(read, dtype=object).reshape(shape)
             tensor.is_read = True
         return list(tensor.sizes.flat)
 

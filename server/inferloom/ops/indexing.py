@@ -90,7 +90,14 @@ def _concat(call: Call, *parts: np.ndarray) -> np.ndarray:
 
 def _concat_sizes(call: Call, *parts: Fact) -> np.ndarray | None:
     known: list[Any] = [elements(part) for part in parts]
-    return None if any(each is None for each in known) else _concat(call, *known)
+    if all(each is None for each in known):
+        return None
+    shapes: list[Any] = [part.shape for part in parts]
+    if sizes.symbols_of(size for shape in shapes for size in shape):
+        return None
+    return _concat(
+        call, *(np.full(shape, None) if each is None else each for each, shape in zip(known, shapes, strict=True))
+    )
 
 
 def margins(

@@ -139,6 +139,9 @@ def _may_hold_sizes(result: Fact) -> bool:
 
 def _hold(call: Call, result: Fact, elements: np.ndarray) -> None:
     assert result.dtype is not None
+    if any(size is None for size in elements.flat):
+        result.some_sizes = elements
+        return
     half = 2 ** (8 * result.dtype.itemsize - 1)
     if all(isinstance(size, int) for size in elements.flat):
         result.constant = np.asarray((elements + half) % (2 * half) - half).astype(result.dtype)
