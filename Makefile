@@ -7,7 +7,7 @@ METRICS_PORT ?= 8002
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: help setup run test test-models lint operators proto lock bench soak soak-batching
+.PHONY: help setup run test test-models test-deploy lint operators proto lock bench soak soak-batching
 
 help:  ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1|\2/p' Makefile | awk -F'|' '{printf "%-18s%s\n", $$1, $$2}'
@@ -32,6 +32,9 @@ test: $(INSTALLED)  ## Run the tests that download nothing
 
 test-models: $(INSTALLED)  ## Run the tests that download real networks and install the package afresh
 	$(BIN)/python -m pytest -m models
+
+test-deploy: $(INSTALLED)  ## Check deploy/ and other people's clients, installing the outside programs that it takes
+	$(BIN)/python -m pytest -m deploy tests/deploy
 
 lint: $(INSTALLED)  ## Check style, types, import order, the wire contract, its stubs and the page of operators
 	$(BIN)/ruff check .

@@ -28,11 +28,11 @@ def images(batch: int, *, seed: int = 0) -> Tensors:
     return {"pixel_values": np.random.default_rng(seed).standard_normal((batch, 3, 224, 224), dtype=np.float32)}
 
 
-def sentences(count: int, *, seed: int = 0) -> list[Tensors]:
-    """One-sentence requests, no two of one length, drawn like real traffic: log-normal round 18 tokens, 4 to 96."""
+def sentences(count: int, *, seed: int = 0, repeating: bool = False) -> list[Tensors]:
+    """One-sentence requests of log-normal round 18 tokens, 4 to 96. Lengths differ unless `repeating`."""
     lengths = np.arange(4, 97)
     density = np.exp(-0.5 * (np.log(lengths / 18) / 0.5) ** 2) / lengths
-    chosen = np.random.default_rng(seed).choice(lengths, count, replace=False, p=density / density.sum())
+    chosen = np.random.default_rng(seed).choice(lengths, count, replace=repeating, p=density / density.sum())
     return [text(1, int(length), seed=seed + index) for index, length in enumerate(chosen)]
 
 

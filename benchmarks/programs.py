@@ -1,6 +1,7 @@
 """Installs outside programs, each set into a folder of its own in the user's cache, once for each list of pins."""
 
 import hashlib
+import os
 import shutil
 import subprocess
 import sys
@@ -37,6 +38,25 @@ def from_pypi(name: str, requirements: Sequence[str]) -> Path:
     return _once(name, [*requirements, sys.version], install)
 
 
+def from_npm(name: str, packages: Sequence[str]) -> Path:
+    """The folder that holds `node_modules`."""
+    quiet = ("--silent", "--no-audit", "--no-fund", "--no-update-notifier")
+    return _once(name, packages, lambda folder: _run("npm", "install", *quiet, "--prefix", folder, *packages))
+
+
+def from_debian(name: str, version: str) -> Path:
+    """One package, unpacked and not installed, so that no service starts."""
+
+    def install(folder: Path) -> None:
+        folder.mkdir()
+        if os.geteuid() == 0:
+            _run("apt-get", "update", "--quiet=2")
+        _run("apt-get", "download", "--quiet=2", f"{name}={version}", cwd=folder)
+        _run("dpkg-deb", "--extract", *folder.glob("*.deb"), folder)
+
+    return _once(name, [version], install)
+
+
 def perf_analyzer() -> list[str]:
     """The words that start it."""
 
@@ -62,5 +82,5 @@ def _once(name: str, pins: Sequence[str], install: Callable[[Path], None]) -> Pa
     return folder
 
 
-def _run(*words: object) -> None:
-    subprocess.run(list(map(str, words)), stdout=sys.__stderr__, check=True)
+def _run(*words: object, cwd: Path | None = None) -> None:
+    subprocess.run(list(map(str, words)), stdout=sys.__stderr__, check=True, cwd=cwd)

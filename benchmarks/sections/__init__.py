@@ -7,9 +7,11 @@ from benchmarks.sections import (
     loading,
     precision,
     scaling,
+    served,
     sessions,
     shapes,
     symbols,
+    transport,
     variety,
 )
 
@@ -25,4 +27,6 @@ SECTIONS = {
     "variety": variety.SECTION,
     "gradient": gradient.SECTION,
     "symbols": symbols.SECTION,
+    "served": served.SECTION,
+    "transport": transport.SECTION,
 }

@@ -1,0 +1,64 @@
+"""Sentences of mixed lengths, sent by perf_analyzer to inferloom and to Triton with ONNX Runtime."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+
+from benchmarks import inputs, networks, servers
+from benchmarks.accuracy import require_close
+from benchmarks.peers import onnx_runtime
+from benchmarks.report import Row, Section, milliseconds, speed_up
+from benchmarks.servers import OURS, TRITON
+from benchmarks.settings import Settings
+
+NETWORK = "minilm"
+IN_FLIGHT = (1, 16, 32)
+SENTENCES = 1000
+
+_CONFIG = """
+max_batch_size: 32
+dynamic_batching {}
+input [
+  { name: "input_ids" data_type: TYPE_INT64 dims: -1 },
+  { name: "attention_mask" data_type: TYPE_INT64 dims: -1 },
+  { name: "token_type_ids" data_type: TYPE_INT64 dims: -1 }
+]
+output { name: "last_hidden_state" data_type: TYPE_FP32 dims: [ -1, 384 ] }
+"""
+
+
+def measure(settings: Settings) -> Iterator[Row]:
+    if NETWORK not in settings.networks:
+        return
+    file, requests = networks.path(NETWORK), inputs.sentences(SENTENCES, repeating=True)
+    data = [
+        {name: {"content": array[0].tolist(), "shape": array[0].shape} for name, array in feeds.items()}
+        for feeds in requests
+    ]
+    with servers.side_by_side(settings, file, file, _CONFIG) as addresses, tempfile.NamedTemporaryFile("w") as traffic:
+        json.dump({"data": data}, traffic)
+        traffic.flush()
+        peer = onnx_runtime(file, threads=1)
+        for feeds in requests[:8]:
+            for address in addresses.values():
+                require_close(servers.infer(address, feeds), peer(feeds))
+
+        for count in IN_FLIGHT:
+            options = ("--input-data", traffic.name, "--concurrency-range", count, "--async")
+            runs = servers.drive_in_turns(addresses, options, settings.rounds)
+            theirs, ours = servers.typical(runs[TRITON]), servers.typical(runs[OURS])
+            yield {
+                "in flight": str(count),
+                "requests/s": f"{theirs.per_second:.0f} | {ours.per_second:.0f}",
+                "median": f"{milliseconds(theirs.median)} | {milliseconds(ours.median)}",
+                "p99": f"{milliseconds(theirs.p99)} | {milliseconds(ours.p99)}",
+                **speed_up(*([1 / run.per_second for run in runs[name]] for name in (TRITON, OURS))),
+            }
+
+
+SECTION = Section(
+    "Served MiniLM, one sentence a request: Triton | inferloom",
+    "Speed-up: our requests a second divided by Triton's. Triton 2.51 runs one instance of a model.py that calls "
+    "ONNX Runtime, with dynamic batching.",
+    measure,
+)

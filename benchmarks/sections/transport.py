@@ -1,0 +1,58 @@
+"""The round trip of a network that does nothing, with one request in flight, against Triton's."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.parser
+
+from benchmarks import servers
+from benchmarks.accuracy import require_same_bits
+from benchmarks.report import Row, Section, median_times, speed_up
+from benchmarks.servers import MODEL, OURS, TRITON
+from benchmarks.settings import Settings
+from benchmarks.timing import alternate
+from inferloom_client import Client
+
+_SMALL, _LARGE = 16, 4_000_000
+_CASES = {
+    "64 B, unary": (_SMALL, ()),
+    "64 B, stream": (_SMALL, ("--async", "--streaming")),
+    "600 kB, unary": (150_000, ()),
+    "16 MB, unary": (_LARGE, ()),
+}
+_IDENTITY = '<ir_version: 10, opset_import: ["": 21]> g (float[n] x) => (float[n] y) { y = Identity(x) }'
+_CONFIG = 'input { name: "x" data_type: TYPE_FP32 dims: -1 } output { name: "y" data_type: TYPE_FP32 dims: -1 }'
+
+
+def measure(settings: Settings) -> Iterator[Row]:
+    x = np.random.default_rng(0).random(_LARGE, np.float32)
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(onnx.parser.parse_model(_IDENTITY), file := Path(folder, "identity.onnx"))
+        with servers.side_by_side(settings, file, None, _CONFIG) as addresses, Client(addresses[OURS]) as client:
+            answers = [*(servers.infer(each, {"x": x}) for each in addresses.values()), client.infer(MODEL, {"x": x})]
+            require_same_bits(answers, [{"y": x}] * len(answers))
+
+            for case, (elements, options) in _CASES.items():
+                runs = servers.drive_in_turns(addresses, ("--shape", f"x:{elements}", *options), settings.rounds)
+                yield _row(case, {name: [run.median for run in each] for name, each in runs.items()})
+
+            times: dict[str, list[float]] = {TRITON: [], OURS: []}
+            for _ in range(settings.rounds):
+                times[TRITON].append(servers.drive(addresses[TRITON], ("--shape", f"x:{_LARGE}")).median)
+                times[OURS] += alternate({OURS: lambda: client.infer(MODEL, {"x": x})}, 1)[OURS]
+            yield _row("16 MB, our shared memory", times)
+
+
+def _row(case: str, times: dict[str, list[float]]) -> Row:
+    return {"request": case, **median_times(times), **speed_up(times[TRITON], times[OURS])}
+
+
+SECTION = Section(
+    "Transport: an identity model's median round trip",
+    "perf_analyzer drives both over TCP, except that in the last row our Python client drives inferloom. "
+    "Triton 2.51 runs a model.py that returns its input.",
+    measure,
+)

@@ -1,0 +1,13 @@
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: inferloom
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: inferloom
+  # Gives job="inferloom", which the dashboard and the alert rules expect.
+  jobLabel: app.kubernetes.io/name
+  podMetricsEndpoints:
+    - port: metrics
+      interval: 15s

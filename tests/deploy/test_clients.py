@@ -1,0 +1,78 @@
+"""Other people's clients, unchanged, against a real server."""
+
+import base64
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from benchmarks import programs
+from tests.deploy.outside import DIGITS, MARKS, ROOT, SEVEN, program, run
+from tests.protocol import models
+from tests.server_process import serve
+
+pytestmark = MARKS
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    recurrent = models.write(tmp_path_factory.mktemp("models") / "recurrent", {1: models.recurrent()})
+    (recurrent / "model.toml").write_text('state = { total = "next_total", product = "next_product" }')
+    with serve(DIGITS, recurrent, "--allow-folder", DIGITS.parent, "--allow-shared-memory") as running:
+        yield running
+
+
+def test_kserve(server):
+    script = Path(__file__).with_name("kserve_side.py")
+    answer = run(program("python"), "-P", script, "call", server.address, SEVEN, env={"PYTHONPATH": ROOT / "client"})
+    assert json.loads(answer) == [7, 7]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "-m digits",
+        "-m digits -b 4 --async --streaming",
+        "-m digits --shared-memory system",
+        "-m recurrent --async --streaming --sequence-length 5",
+    ],
+)
+def test_perf_analyzer(server, options, tmp_path):
+    def failures():
+        return server.metric("inferloom_requests_total") - server.metric("inferloom_requests_total", outcome="ok")
+
+    before = failures(), server.metric("inferloom_shared_memory_bytes_total")
+    quick = ("--measurement-interval", 300, "--stability-percentage", 999, "--concurrency-range", 2)
+    target = ("-i", "grpc", "-u", server.address, "-f", tmp_path / "report.csv")
+    run(*programs.perf_analyzer(), *target, *quick, *options.split(), timeout=120)
+    (row,) = csv.DictReader((tmp_path / "report.csv").read_text().splitlines())
+    assert float(row["Inferences/Second"]) > 0 and int(row["Server Compute Infer"]) > 0
+    assert failures() == before[0]
+    assert (server.metric("inferloom_shared_memory_bytes_total") > before[1]) == ("shared-memory" in options)
+
+
+def test_grpcurl_needs_only_reflection(server):
+    def call(method, request):
+        return run(program("grpcurl"), "-plaintext", "-d", json.dumps(request), server.address, method)
+
+    assert '"loaded"' in call("inferloom.v1.InferenceService/Load", {"model": "reader", "source": str(DIGITS)})
+    (wanted,) = json.loads(call("inferloom.v1.InferenceService/Describe", {"model": "reader"}))["description"]["inputs"]
+    image = np.array(json.loads(SEVEN.read_text())["image"], "<f4")
+    descriptor = {"tensorName": wanted["tensorName"], "dataType": wanted["dataType"], "userShape": image.shape}
+    tensor = {"tensorDescriptor": descriptor, "data": base64.b64encode(image).decode()}
+    reply = json.loads(call("inferloom.v1.InferenceService/Infer", {"model": "reader", "inputs": [tensor]}))
+    assert np.frombuffer(base64.b64decode(reply["outputs"][0]["data"]), "<f4").argmax() == 7
+    metadata = json.loads(call("inference.GRPCInferenceService/ModelMetadata", {"name": "reader"}))
+    assert metadata["inputs"][0]["datatype"] == "FP32"
+
+
+def test_the_node_example(server, tmp_path):
+    example = tmp_path / "examples/node"
+    shutil.copytree(ROOT / "examples/node", example, ignore=shutil.ignore_patterns("node_modules", "generated"))
+    shutil.copytree(ROOT / "proto", tmp_path / "proto")
+    for words in (["install", "--no-audit", "--no-fund", "--prefer-offline"], ["run", "generate"]):
+        run("npm", "--no-update-notifier", *words, cwd=example)
+    assert run("node", "digit.js", SEVEN, server.address, cwd=example).startswith("7 (")
