@@ -42,6 +42,8 @@ def fields(buffer: Bytes, start: int, end: int) -> Iterator[Field]:
 
 def frame(number: int, length: int) -> bytes:
     """What goes before the `length` bytes of a delimited field."""
+    if number < 16 and length < 0x80:
+        return bytes((number << 3 | _DELIMITED, length))
     return _write_varint(number << 3 | _DELIMITED) + _write_varint(length)
 
 

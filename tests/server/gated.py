@@ -45,6 +45,7 @@ def main():
     from inferloom import cli
     from inferloom.errors import DeviceError
     from inferloom.runtime import Engine
+    from inferloom.runtime.plan import Plan
 
     gate, build, run = Gate(os.environ["GATE"]), Engine.__init__, Engine.run
 
@@ -68,6 +69,8 @@ def main():
         return plan(engine, key, progress)
 
     Engine.__init__, Engine.run, Engine._build = gated_build, gated_run, gated_plan
+    # Behind the gate, any run may be long.
+    Plan.is_brief = lambda plan, feeds: False
     cli.main()
 
 

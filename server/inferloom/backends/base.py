@@ -79,6 +79,10 @@ class Stage(ABC):
         """The arrays that it keeps for itself."""
         return []
 
+    def is_brief(self, known: Known) -> bool:
+        """Whether a request of these sizes is sure to take about 0.1 ms at most, and to wait for nothing."""
+        return False
+
     @abstractmethod
     def run(self, frames: Sequence[Frame]) -> None: ...
 

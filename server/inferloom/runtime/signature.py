@@ -24,6 +24,8 @@ from inferloom_client.descriptors import (
     type_name,
 )
 
+_REMEMBERED = 1024
+
 
 class Signature:
     def __init__(self, model: ir.Model, profiles: Mapping[str, Profile] | None = None) -> None:
@@ -37,6 +39,7 @@ class Signature:
         self.outputs = tuple(dict.fromkeys(name_of(value) for value in graph.outputs))
         inner = [*graph.initializers.values(), *(value for node in graph for value in node.outputs if value.name)]
         self._tensors = {*self.inputs, *map(name_of, inner)}
+        self._accepted: set[object] = set()
         self.profiles = dict(profiles or {})
         for name, profile in self.profiles.items():
             try:
@@ -75,6 +78,8 @@ class Signature:
             check_covered(self.profiles, shapes)
 
     def check_inputs(self, feeds: Mapping[str, np.ndarray]) -> None:
+        if (form := tuple([(name, array.dtype, array.shape) for name, array in feeds.items()])) in self._accepted:
+            return
         _check_names(feeds, self.inputs, "input")
         for name, expected in self.inputs.items():
             if name not in feeds:
@@ -83,6 +88,9 @@ class Signature:
             elif feeds[name].dtype != expected.dtype:
                 self.check_input(name, feeds[name])
         self.check_shapes({name: array.shape for name, array in feeds.items()})
+        if len(self._accepted) >= _REMEMBERED:
+            self._accepted.clear()
+        self._accepted.add(form)
 
     def check_outputs(self, names: Sequence[str]) -> None:
         _check_names(names, self._tensors, "output", self.outputs)

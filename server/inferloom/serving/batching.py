@@ -60,6 +60,7 @@ class BatchQueue(Generic[_Request]):
         self._changed = threading.Condition()
         self._waiting: Backlog[_Entry[_Request]] = Backlog(limits.max_batch, limits.max_batch_ms / 1000)
         self._closed = False
+        self._unfinished = 0
         self._drained = [asyncio.Event() for _ in range(workers)]
         self._threads = [
             threading.Thread(target=self._work, args=[each], name="inferloom-queue", daemon=True)
@@ -67,6 +68,14 @@ class BatchQueue(Generic[_Request]):
         ]
         for thread in self._threads:
             thread.start()
+
+    def run_if_idle(self, request: _Request, deadline: float) -> bool:
+        """Runs it on the event loop, for a request that takes less time than handing it to a thread and back."""
+        if self._unfinished or self._closed or (start := time.monotonic()) >= deadline:
+            return False
+        self._run_batch([request])
+        self._metrics.record_batch([0.0], time.monotonic() - start)
+        return True
 
     async def run(
         self, request: _Request, elements: int, priority: int, deadline: float, patience: float | None
@@ -85,6 +94,7 @@ class BatchQueue(Generic[_Request]):
             self._metrics.queue_depth.inc()
             self._changed.notify()
         timer = self._loop.call_later(patience, self._give_up, entry, ticket, patience) if patience else None
+        self._unfinished += 1
         try:
             await entry.finished
         except asyncio.CancelledError:
@@ -92,6 +102,7 @@ class BatchQueue(Generic[_Request]):
             request.cancel()
             raise
         finally:
+            self._unfinished -= 1
             if timer:
                 timer.cancel()
         try:

@@ -81,7 +81,9 @@ class Model:
         request = self.engine.request(feeds, outputs)
         if request.plan is None:
             await self._prepare(request)
-        await self._queue.run(request, sum(array.size for array in feeds.values()), priority, deadline, patience)
+        assert request.plan
+        if not (request.plan.is_brief(feeds) and self._queue.run_if_idle(request, deadline)):
+            await self._queue.run(request, sum(array.size for array in feeds.values()), priority, deadline, patience)
         if request.error:
             # Raising the request's own error would tie its tensors into a cycle with this frame.
             raise copy.copy(request.error)

@@ -20,6 +20,8 @@ APART = 16
 SHUT = 1 << 62
 # In units of work: the least that is worth a task, and the most that a run does while another waits.
 _TASK_WORK, _TURN_WORK = 300_000, 200_000_000
+# A step with less work than this never waits for the pool.
+LEAST_SHARED_WORK = 2 * _TASK_WORK
 _TASKS_PER_WORKER = 8
 # A spin is 20 to 50 ns. Workers wait longer between the steps of a run than they do for the next run.
 _SPINS_IN_RUN, _SPINS_AFTER_RUN, _SPINS_BEFORE_YIELDING = 40_000, 2_000, 2_000

@@ -9,18 +9,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from inferloom.backends.base import Frame, Stage, Step, Timing
-from inferloom.backends.cpu.abi import SCRATCH_BYTES
+from inferloom.backends.cpu.abi import SCRATCH_BYTES, Row
 from inferloom.backends.cpu.compiler import Library
 from inferloom.backends.cpu.memory import Memory, address_of
 from inferloom.backends.cpu.pool import Pool
+from inferloom.backends.cpu.runner import LEAST_SHARED_WORK
 from inferloom.backends.cpu.tiles import Tiles
 from inferloom.backends.lowering import Program
 from inferloom.backends.lowering.binding import Argument
 from inferloom.backends.lowering.stage import Bound, CompiledStage, Header
 from inferloom.backends.lowering.terms import Check
 from inferloom.backends.lowering.views import Buffer
+from inferloom.errors import ResourceExhaustedError
 from inferloom.graph import sizes
 from inferloom.graph.sizes import Size
+
+_BRIEF_WORK, _BRIEF_BYTES = 10_000_000, 1 << 20
 
 
 class Call(NamedTuple):
@@ -71,6 +75,15 @@ class CpuStage(CompiledStage):
     @property
     def weights(self) -> list[np.ndarray]:
         return list(self._weights.values())
+
+    def is_brief(self, known: sizes.Known) -> bool:
+        try:
+            binding = self._binder.bind(known)
+        except ResourceExhaustedError:
+            return False
+        work = [int(binding.values[row + Row.WORK]) for row in self._rows]
+        is_light = all(0 <= each < LEAST_SHARED_WORK for each in work) and sum(work) <= _BRIEF_WORK
+        return is_light and binding.total_bytes <= _BRIEF_BYTES
 
     def run_timed(self, frame: Frame) -> None:
         self.run([frame])
