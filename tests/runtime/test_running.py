@@ -169,6 +169,35 @@ def test_a_supplied_initializer_wins_over_folding():
     assert (default["y"].tolist(), supplied["y"].tolist()) == ([[3] * 3], [[6] * 3])
 
 
+def test_an_input_at_any_address_gives_the_same_bits():
+    model = build(
+        "h = MatMul(x, w); y = Gather(h, ids)", {"x": "float[n,40]", "ids": "int64[3]"}, {"w": np.eye(40, dtype="f")}
+    )
+    engine, feeds = (
+        Engine(model, Options()),
+        {"x": np.random.default_rng(0).random((9, 40), "f"), "ids": np.array([8, 0, 3])},
+    )
+    for offset in (1, 2, 3):
+        moved = {name: np.ndarray(a.shape, a.dtype, bytes(offset) + a.tobytes(), offset) for name, a in feeds.items()}
+        engine.run([request := engine.request(moved)])
+        assert_same_bits(request.results, {"y": feeds["x"][feeds["ids"]]})
+
+
+@pytest.mark.parametrize(
+    ("body", "count", "is_brief"),
+    [
+        ("y = Relu(x)", 16, True),
+        ("y = Relu(x)", 10**6, False),
+        ("s = Shape(x); t = Mul(s, s); u = Concat<axis=0>(t, t, s); y = Expand(x, u)", 40, False),
+        ("s = Cast<to=7>(x); y = ConstantOfShape(s)", 1, False),
+        ("y = NonZero(x)", 16, False),
+    ],
+)
+def test_a_run_is_brief_only_if_its_shapes_show_it(body, count, is_brief):
+    request = Engine(build(body, {"x": "float[n]"}), Options(("cpu", "reference"))).request({"x": np.ones(count, "f")})
+    assert request.plan.is_brief(request.feeds) == is_brief
+
+
 def test_results_belong_to_the_caller():
     network = inferloom.load(
         build("y = Identity(x); z = Identity(w); r = Relu(x)", {"x": "float[2]"}, {"w": np.ones(2, "f")})

@@ -180,8 +180,8 @@ class Value:
         return self.function.emit(POINTER.by(lanes), f"getelementptr {element.by(1)}, {self}, {offset}")
 
     def load(self, type_: Type = I64, mask: Value | None = None, unchanging: bool = False) -> Value:
-        """Lanes outside `mask` are not read, and give 0."""
-        align = type_.bits // 8
+        """Lanes outside `mask` are not read, and give 0. Any address will do: an input may lie in a message."""
+        align = 1
         if mask is None and self.type.lanes == 1:
             return self.function.emit(
                 type_, f"load {type_}, {self}, align {align}" + ", !invariant.load !{}" * unchanging

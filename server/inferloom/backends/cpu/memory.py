@@ -74,8 +74,8 @@ class Memory:
         self._lock = threading.Lock()
 
     def readable(self, array: np.ndarray) -> np.ndarray:
-        """`array`, or a copy, in C order and aligned."""
-        return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
+        """`array`, or a copy, in C order."""
+        return array if array.flags.c_contiguous else array.copy()
 
     def result(self, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
         return np.empty(shape, dtype)
