@@ -61,8 +61,8 @@ def test_grpcurl_needs_only_reflection(server):
     assert '"loaded"' in call("inferloom.v1.InferenceService/Load", {"model": "reader", "source": str(DIGITS)})
     (wanted,) = json.loads(call("inferloom.v1.InferenceService/Describe", {"model": "reader"}))["description"]["inputs"]
     image = np.array(json.loads(SEVEN.read_text())["image"], "<f4")
-    descriptor = {"tensorName": wanted["tensorName"], "dataType": wanted["dataType"], "userShape": image.shape}
-    tensor = {"tensorDescriptor": descriptor, "data": base64.b64encode(image).decode()}
+    descriptor = {"tensor_name": wanted["tensor_name"], "data_type": wanted["data_type"], "user_shape": image.shape}
+    tensor = {"tensor_descriptor": descriptor, "data": base64.b64encode(image).decode()}
     reply = json.loads(call("inferloom.v1.InferenceService/Infer", {"model": "reader", "inputs": [tensor]}))
     assert np.frombuffer(base64.b64decode(reply["outputs"][0]["data"]), "<f4").argmax() == 7
     metadata = json.loads(call("inference.GRPCInferenceService/ModelMetadata", {"name": "reader"}))
