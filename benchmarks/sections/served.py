@@ -61,4 +61,5 @@ SECTION = Section(
     "Speed-up: our requests a second divided by Triton's. Triton 2.51 runs one instance of a model.py that calls "
     "ONNX Runtime, with dynamic batching.",
     measure,
+    (NETWORK,),
 )

@@ -55,4 +55,5 @@ SECTION = Section(
     "perf_analyzer drives both over TCP, except that in the last row our Python client drives inferloom. "
     "Triton 2.51 runs a model.py that returns its input.",
     measure,
+    (),
 )
