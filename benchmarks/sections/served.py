@@ -46,18 +46,21 @@ def measure(settings: Settings) -> Iterator[Row]:
         for count in IN_FLIGHT:
             options = ("--input-data", traffic.name, "--concurrency-range", count, "--async")
             runs = servers.drive_in_turns(addresses, options, settings.rounds)
-            theirs, ours = servers.typical(runs[TRITON]), servers.typical(runs[OURS])
-            yield {
-                "in flight": str(count),
-                "requests/s": f"{theirs.per_second:.0f} | {ours.per_second:.0f}",
-                "median": f"{milliseconds(theirs.median)} | {milliseconds(ours.median)}",
-                "p99": f"{milliseconds(theirs.p99)} | {milliseconds(ours.p99)}",
-                **speed_up(*([1 / run.per_second for run in runs[name]] for name in (TRITON, OURS))),
-            }
+            gain = speed_up(*([1 / run.per_second for run in runs[name]] for name in (TRITON, OURS)))
+            for name in (TRITON, OURS):
+                figures = servers.typical(runs[name])
+                yield {
+                    "server": name,
+                    "in flight": str(count),
+                    "requests/s": f"{figures.per_second:.0f}",
+                    "median": milliseconds(figures.median),
+                    "p99": milliseconds(figures.p99),
+                    **(gain if name == OURS else dict.fromkeys(gain, "")),
+                }
 
 
 SECTION = Section(
-    "Served MiniLM, one sentence a request: Triton | inferloom",
+    "Served MiniLM, one sentence a request",
     "Speed-up: our requests a second divided by Triton's. Triton 2.51 runs one instance of a model.py that calls "
     "ONNX Runtime, with dynamic batching.",
     measure,
