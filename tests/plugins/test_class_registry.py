@@ -207,7 +207,7 @@ def test_in_process(local, call):
 
 @pytest.mark.parametrize("call", COUNTERPARTS)
 def test_from_a_server(local, client, call):
-    COUNTERPARTS[call](Place(client.registry(), str))
+    COUNTERPARTS[call](Place(client.registry(), client.network))
 
 
 def test_a_server_lists_what_the_same_plugins_give_in_process(local, client):
@@ -244,9 +244,10 @@ def test_a_stand_in_is_served_and_described(client):
 def test_listing_needs_use_and_creating_needs_manage_and_no_call_adds(server):
     with Client(server.address) as stranger, pytest.raises(InferloomError, match="needs a token"):
         stranger.registry().plugins()
-    with Client(server.address, "use") as user, pytest.raises(InferloomError, match="needs the admin token"):
-        assert user.registry().plugins()
-        user.registry().create("Relu", [("float32", [1])])
+    with Client(server.address, "use") as user:
+        assert user.registry().is_compatible("test.Twice", "small")
+        with pytest.raises(InferloomError, match="creating a layer needs the admin token"):
+            user.registry().create("Relu", [("float32", [1])])
     methods = {method.name for method in registry_pb2.DESCRIPTOR.services_by_name["RegistryService"].methods}
     assert {name for name in methods if not name.startswith("List")} == {"GetOperator", "CheckPrototype", "CreateLayer"}
 
