@@ -15,7 +15,7 @@ from inferloom.ops.composing import COMPOSITIONS
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 
 # test_nodes.py fails if fewer cases than these pass.
-NODE_COUNTS = {"tried": 2228, "pass": 2150, "own": 1500, "compiled": 1000}
+NODE_COUNTS = {"tried": 2228, "pass": 2179, "own": 2077, "compiled": 1652}
 
 _HEAD = """\
 # Operators

@@ -47,13 +47,16 @@ def parameters():
         for name, case in node_cases().items():
             reason = expected_failure(case, backends)
             marks = [pytest.mark.xfail(reason=reason, strict=True, raises=(inferloom.Error, AssertionError))]
-            yield pytest.param(case, backends, id=f"{backends}-{name}", marks=marks if reason else [])
+            marks = marks if reason else []
+            # These mostly repeat the function body that the plain case runs, so they wait for `make test-models`.
+            marks += [pytest.mark.models] if backends == "reference" and "_expanded" in name else []
+            yield pytest.param(case, backends, id=f"{backends}-{name}", marks=marks)
 
 
 @pytest.mark.parametrize(("case", "backends"), list(parameters()))
 def test_node(case, backends):
     counts["tried", backends] += 1
-    network = inferloom.load(case.model, backends=backends)
+    network = inferloom.load(case.model, backends=backends, threads=1)
     # Ten random bits are right by chance now and then, but not five times running.
     for _ in range(5 if expected_failure(case, backends) == _RANDOM else 1):
         check_node_case(network, case)
