@@ -1,13 +1,15 @@
 # Needs only make and Python 3.11 or later. Everything else is installed into .venv on first use.
 
 PYTHON ?= python3
+# For the targets that need a GPU: a Python that has CuPy already. They install nothing.
+GPU_PYTHON ?= $(PYTHON)
 PORT ?= 8001
 METRICS_PORT ?= 8002
 
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: help setup run test test-models test-deploy lint operators proto lock bench soak soak-batching
+.PHONY: help setup run test test-cuda test-gpu bench-gpu test-models test-deploy lint operators proto lock bench soak soak-batching
 
 help:  ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1|\2/p' Makefile | awk -F'|' '{printf "%-18s%s\n", $$1, $$2}'
@@ -29,6 +31,15 @@ run: $(INSTALLED)  ## Serve the example digit classifier
 
 test: $(INSTALLED)  ## Run the tests that download nothing
 	$(BIN)/python -m pytest
+
+test-cuda: $(INSTALLED)  ## Compile every CUDA kernel with NVRTC, and run ONNX's node cases on the emulated GPU
+	$(BIN)/python -m pytest -m slow tests/cuda
+
+test-gpu:  ## Test the CUDA back end on a real GPU, with no network
+	PYTHONPATH=server:client:$$PYTHONPATH $(GPU_PYTHON) -m tests.cuda.on_gpu
+
+bench-gpu:  ## Compare speed with PyTorch on a real GPU, with no network
+	PYTHONPATH=server:client:$$PYTHONPATH $(GPU_PYTHON) -m benchmarks.gpu
 
 test-models: $(INSTALLED)  ## Run the tests that download real networks and install the package afresh
 	$(BIN)/python -m pytest -m models

@@ -7,20 +7,18 @@ from tests.cuda.loading import ON_HARDWARE
 _SHARED = EmulatedDriver()
 
 
-@pytest.fixture(scope="session")
-def real_driver():
-    available, detail = CudaBackend.survey()
-    assert available, detail
-    return CudaBackend.driver
-
-
 @pytest.fixture
-def driver(request, caplog):
+def driver(caplog):
     """The emulated device, or under `make test-gpu` the real one. No family of kernels may be set aside on it."""
     if ON_HARDWARE:
-        yield request.getfixturevalue("real_driver")
-    else:
-        yield _SHARED
-        # A fault would last for the rest of the process, as it does on a GPU.
-        _SHARED.devices[0].fault = None
+        available, detail = CudaBackend.survey()
+        assert available, detail
+    yield CudaBackend.driver if ON_HARDWARE else _SHARED
+    # A fault would last for the rest of the process, as it does on a GPU.
+    _SHARED.devices[0].fault = None
     assert [record.getMessage() for record in caplog.get_records("call") if "set aside" in record.getMessage()] == []
+
+
+def pytest_itemcollected(item):
+    if "driver" in item.fixturenames:
+        item.add_marker("on_gpu")

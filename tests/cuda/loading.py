@@ -1,5 +1,8 @@
 import os
 
+import numpy as np
+
+from benchmarks import inputs, seeded
 from inferloom.backends.cuda.backend import CudaBackend
 from tests.runtime.harness import load_with
 
@@ -14,3 +17,20 @@ def load_on(driver, model, **options):
 
 def kernel_names(network):
     return " ".join(step.kernel for step in network.steps)
+
+
+def small_resnet():
+    """A model, and requests of mixed shapes."""
+    shapes = [(1, 3, 32, 32), (2, 3, 21, 40), (1, 3, 9, 7), (1, 3, 48, 33)]
+    requests = [{"pixel_values": np.random.default_rng(0).standard_normal(shape, np.float32)} for shape in shapes]
+    return seeded.resnet_model(blocks=(2, 1), width=16), requests
+
+
+def small_bert():
+    requests = [sentences(*shape) for shape in ((1, 5), (3, 19), (1, 70), (2, 8))]
+    return seeded.bert_model(depth=2, width=64, heads=2), requests
+
+
+def sentences(batch, length):
+    feeds = inputs.text(batch, length, padded=True, seed=length)
+    return {name: feeds[name] for name in ("input_ids", "attention_mask")}

@@ -68,6 +68,8 @@ class Options:
                 raise InvalidArgumentError(f"no fusing rule is named {name!r}; expected some of {', '.join(RULES)}")
         if self.devices is not None and not _are_device_numbers(self.devices):
             raise InvalidArgumentError(f"devices is {self.devices!r}; expected different GPUs' numbers, such as 0,1")
+        if self.architecture and "cuda" not in (self.backends or _PREFERENCE):
+            raise InvalidArgumentError(f"the architecture is {self.architecture}, but cuda is not among the back ends")
         wanted = ["cuda"] * bool(self.devices) if self.backends is None else self.backends or [""]
         for name in wanted:
             if name not in BACKENDS:

@@ -62,9 +62,9 @@ class EmulatedMemory(Memory):
 
 
 class EmulatedDevice(Device):
-    """`edit` changes the text of kernels and headers, to plant a fault. Optimising pays only for whole networks."""
+    """`edit` changes the text of kernels and headers, to plant a fault. -O2 pays only for real networks."""
 
-    def __init__(self, number=0, architecture=90, total_bytes=2**33, edit=str, optimisation="-O0"):
+    def __init__(self, number=0, architecture=90, total_bytes=2**33, edit=str, optimisation="-Og"):
         # So few multiprocessors and blocks that small cases use both sizes of tile, and give blocks several turns.
         super().__init__(number, "emulated", architecture, 4, total_bytes)
         self.most_blocks = 6

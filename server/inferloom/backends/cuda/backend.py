@@ -58,6 +58,7 @@ class CudaBackend(Backend):
             for kernel in selection.kernels_for(launch, self._architecture, self._trusts):
                 steps.append(Step(self.name, launch.layers, kernel.name))
                 kernels.append(kernel)
+            kernels[-1].cost = launch.cost
         stage: Stage
         if self._replicas.devices:
             stage = CudaStage(program, steps, kernels, self._replicas, self._cache, self.settings.max_request_bytes)

@@ -19,6 +19,7 @@ import numpy as np
 
 from inferloom.backends.lowering.binding import Argument
 from inferloom.backends.lowering.terms import Check
+from inferloom.graph.sizes import Size
 
 HEADERS = Path(__file__).with_name("source")
 OLDEST_ARCHITECTURE = 75
@@ -84,3 +85,5 @@ class Kernel:
     row: list[Argument | Check]
     # Whether the units of all the requests are taken as one run, by a grid that has no axis for requests.
     is_tall: bool = False
+    # Its operations and the bytes that it moves, for profiles.
+    cost: tuple[Size, Size] = (0, 0)

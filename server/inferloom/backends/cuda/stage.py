@@ -7,12 +7,13 @@ pinned   | tables | inputs | outputs |
 import functools
 import itertools
 import threading
+import time
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import numpy as np
 
-from inferloom.backends.base import Frame, Step
+from inferloom.backends.base import Frame, Step, Timing
 from inferloom.backends.cache import KernelCache
 from inferloom.backends.cuda.device import Call, Device, Stream, offsets_of
 from inferloom.backends.cuda.kernels import Code, Kernel, Row, kernel_arguments
@@ -22,6 +23,7 @@ from inferloom.backends.lowering.binding import Address
 from inferloom.backends.lowering.stage import Bound, CompiledStage
 from inferloom.backends.lowering.views import Buffer
 from inferloom.errors import CancelledError, Error
+from inferloom.graph.sizes import Known, evaluate
 
 _MOST_GRAPHS = 128
 # The grid's axis for requests is rounded up to a power of two, and ends at 65,535.
@@ -47,6 +49,7 @@ class CudaStage(CompiledStage):
         super().__init__(program, steps, [kernel.row for kernel in kernels], max_request_bytes)
         self._replicas, self._grids = replicas, _Grids(kernels)
         self._codes = [[variant.code for variant in kernel.variants] for kernel in kernels]
+        self._costs = [kernel.cost for kernel in kernels]
         self._unit_places = np.array(self._rows, int) + Row.UNITS
         self._graphs: OrderedDict[Hashable, object] = OrderedDict()
         self._graphs_lock = threading.Lock()
@@ -68,6 +71,9 @@ class CudaStage(CompiledStage):
     @property
     def weights(self) -> list[np.ndarray]:
         return [resident.outline for resident in self._residents[0]]
+
+    def run_timed(self, frame: Frame) -> None:
+        self.run([frame])
 
     def _address_of_weights(self, buffer: Buffer) -> int:
         """Each device has its own copy, whose address is added when a run has chosen one."""
@@ -118,7 +124,10 @@ class CudaStage(CompiledStage):
             stream.upload(arena.address, staging[: offsets[first_output]])
             grids = self._grids.choose(units, context.device)
             calls = functools.partial(self._calls, context.replica, arena.address, grids)
-            self._launch(stream, (context.replica, arena.address, grids.tobytes()), calls)
+            if (timings := bound[0][0].timings) is None:
+                self._launch(stream, (context.replica, arena.address, grids.tobytes()), calls)
+            else:
+                timings += self._timed(stream, calls(), bound[0][0].sizes)
             if self._checks:
                 stream.download(staging[: sizes[0]], arena.address)
             if outputs:
@@ -136,6 +145,15 @@ class CudaStage(CompiledStage):
             Call(functions[codes[variant]], codes[variant], (x, y), kernel_arguments(batch, self._words, row))
             for codes, row, (variant, x, y) in zip(self._codes, self._rows, grids.T.tolist(), strict=True)
         ]
+
+    def _timed(self, stream: Stream, calls: list[Call], known: Known) -> Iterator[Timing]:
+        """Each time includes a launch and a wait, which a graph does not pay for."""
+        stream.wait()
+        for step, call, cost in zip(self.steps, calls, self._costs, strict=True):
+            start = time.perf_counter()
+            stream.launch([call])
+            stream.wait()
+            yield Timing(step, time.perf_counter() - start, *(evaluate(each, known) for each in cost))
 
     def _launch(self, stream: Stream, key: Hashable, calls: Callable[[], list[Call]]) -> None:
         """Grids that come a second time are captured, and replayed from then on."""
