@@ -16,6 +16,8 @@ OWN_CASES = [
     Case("weights that run backwards", "s = Slice(w, a, b, c, d); y = Add(x, s)", {"x": "float[m,8]"}, ROWS, {"w": "float[16]", "a": [-1], "b": [-99], "c": [0], "d": [-2]}),
     Case("a concat that feeds a product", "r = Relu(x); c = Concat<axis=1>(r, x); y = MatMul(c, w)", {"x": "float[m,16]"}, ROWS, {"w": "float[32,8]"}),
     convolution("in aligned groups", "group=2, pads=[1,1,1,1]", 16, "80,8,3,3", sizes={name: sizes[:3] for name, sizes in IMAGES.items()}),
+    Case("integer product", "y = MatMulInteger(x, w, a, b); z = MatMulInteger(x, v, a, c)", {"x": "uint8[m,40]", "a": "uint8", "v": "int8[40,3]", "c": "int8[3]"}, ROWS, {"w": "int8[40,19]", "b": "int8[19]"}),
+    Case("integer convolution", "y = ConvInteger<pads=[1,1,1,1], group=2>(x, k, a, b)", {"x": "uint8[n,6,h,w]"}, IMAGES, {"k": "uint8[4,3,3,3]", "a": "uint8", "b": "uint8"}),
     attention("with wide heads", "w = Softmax(s); y = MatMul(w, v)", 128, 128),
     attention("with heads too wide to fuse", "m = Add(s, mask); w = Softmax(m); y = MatMul(w, v)", 16, 136, mask="float[b,1,s,t]"),
 ]  # fmt: skip

@@ -16,7 +16,7 @@ GROUPS = [
     ["test_instructions.py"],
     *(["test_kernels.py", "-k", family] for family in _FAMILIES),
     ["test_kernels.py", "-k", " and ".join(f"not {family}" for family in _FAMILIES)],
-    ["test_running.py"],
+    ["test_running.py", "tests/cuda/test_trees.py"],
     ["test_whole_networks.py"],
     *([f"test_nodes.py::test_node_cases[{share}]"] for share in range(8)),
 ]

@@ -14,9 +14,6 @@ if __name__ == "__main__":
     def edit(text):
         return text.replace("FROM_LIBRARY(sin, sin)", "DEVICE float sin(float) { return read((float*)16); }")
 
-    first, second = EmulatedDevice(0, edit=edit), EmulatedDevice(1, edit=edit)
-    # They have the same kernels, so one compilation does for both.
-    second.load = first.load
-    CudaBackend.driver = EmulatedDriver(first, second)
+    CudaBackend.driver = EmulatedDriver(EmulatedDevice(0, edit=edit), EmulatedDevice(1, edit=edit))
     elements.FUNCTIONS.remove("cos")
     main()

@@ -9,6 +9,7 @@ import inferloom
 from inferloom.backends.cache import KernelCache, cache_counts
 from inferloom.backends.cuda import nvrtc
 from inferloom.backends.cuda.backend import CudaBackend
+from inferloom.cli import app
 from inferloom.errors import UnsupportedError
 from tests.cuda.emulator import EmulatedDevice, EmulatedDriver
 from tests.cuda.loading import load_on
@@ -52,8 +53,8 @@ def test_after_a_build_a_gpu_compiles_nothing(file, tmp_path):
     ],
 )
 def test_a_build_that_cannot_be_done(file, flags, message):
-    done = command("build", file, *flags)
-    assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr
+    with pytest.raises(inferloom.Error, match=message):
+        app(["build", str(file), *flags])
 
 
 @without_gpu

@@ -13,17 +13,16 @@ SHARES = 8
 
 @pytest.mark.parametrize("share", range(SHARES))
 def test_node_cases(driver, share):
-    failures, claimed = {}, 0
-    for name, case in list(node_cases().items())[share::SHARES]:
-        if expected_failure(case, "cpu,reference"):
-            continue
+    cases = [case for case in list(node_cases().values())[share::SHARES] if not expected_failure(case, "cpu,reference")]
+    # Loading them all first lets the emulator compile their kernels in one go.
+    networks = [(case, load_on(driver, case.model)) for case in cases]
+    claimed = [(case, each) for case, each in networks if any(step.backend == "cuda" for step in each.steps)]
+    failures = {}
+    for case, network in claimed:
         try:
-            network = load_on(driver, case.model)
-            if any(step.backend == "cuda" for step in network.steps):
-                claimed += 1
-                check_node_case(network, case)
+            check_node_case(network, case)
         except (AssertionError, inferloom.Error) as error:
-            failures[name] = str(error)[:300]
-    print(f"{claimed} cases have a step on cuda")
+            failures[case.name] = str(error)[:300]
+    print(f"{len(claimed)} cases have a step on cuda")
     assert failures == {}
-    assert claimed > 100
+    assert len(claimed) > 100

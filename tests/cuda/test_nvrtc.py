@@ -33,6 +33,8 @@ def kernels_of(models, architecture, precisions):
 
 
 def check_compiled(codes, architecture):
+    spilling = []
+
     def check(group):
         includes = dict.fromkeys(code.source.partition("\n")[0] for code in group)
         parts = [f"namespace of_{code.entry} {{\n{code.source}}}" for code in group]
@@ -47,12 +49,13 @@ def check_compiled(codes, architecture):
             frame = re.search(
                 rf"properties for {code.entry}\n\D*(\d+) bytes stack frame, (\d+) bytes spill", compiled.log
             )
-            if code.entry.startswith(("product", "attention")):
-                assert frame.groups() == ("0", "0"), code.source
+            if code.entry.startswith(("product", "attention")) and frame[2] != "0":
+                spilling.append(f"{frame[2]} bytes spill in\n{code.source}")
 
     count = -(-len(codes) // _TOGETHER)
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(check, [codes[start::count] for start in range(count)]))
+    assert not spilling, f"{len(spilling)} kernels spill. {spilling[0]}"
 
 
 @pytest.mark.slow

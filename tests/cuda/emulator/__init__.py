@@ -72,7 +72,7 @@ class EmulatedDevice(Device):
         self.fault = None
         self._edit, self._optimisation = edit, optimisation
         self._memories, self._pinned = weakref.WeakValueDictionary(), weakref.WeakValueDictionary()
-        self._functions = {}
+        self._uncompiled, self._functions = {}, {}
 
     def allocate(self, size):
         self.require_health()
@@ -88,17 +88,11 @@ class EmulatedDevice(Device):
         return array
 
     def load(self, codes, cache):
-        machine()
-        if new := [code for code in codes if code not in self._functions]:
-            assert all(code.shared_bytes <= most_shared_bytes(self.architecture) for code in new)
-            # One run of the compiler for them all: the headers come first, and then each in a namespace of its own.
-            names = ["common.cuh", "tiles.cuh", "product.cu", "attention.cu", "supplied.cuh"]
-            parts = [(HEADERS / name).read_text() for name in names]
-            parts += [f"namespace of_{code.entry} {{\n{code.source}}}" for code in new]
-            text = re.sub(r"#include <.*>|#pragma once", "", "\n".join(parts))
-            library = ctypes.CDLL(build("#include <hardware.cuh>\n" + self._edit(text), self._optimisation, *_ALONE))
-            self._functions |= {code: library[code.entry] for code in new}
-        return [self._functions[code] for code in codes]
+        """A function is its code, which is compiled when some kernel is next launched."""
+        assert all(code.shared_bytes <= most_shared_bytes(self.architecture) for code in codes)
+        with _running:
+            self._uncompiled |= {code: None for code in codes if code not in self._functions}
+        return list(codes)
 
     def stream(self):
         return EmulatedStream(self)
@@ -120,11 +114,25 @@ class EmulatedDevice(Device):
         for function, code, grid, arguments in calls:
             assert [type(each) for each in arguments] == [np.uint64, np.int32, np.int32]
             with _running:
+                self._compile()
                 self.launches += 1
                 shape = (*grid, code.threads, code.shared_bytes)
-                fault = machine()(function, *shape, *map(int, arguments), live.ctypes.data, len(live))
+                fault = machine()(self._functions[function], *shape, *map(int, arguments), live.ctypes.data, len(live))
             self.fault = self.fault or (fault and f"{fault.decode()}, in {code.entry}")
             self.require_health()
+
+    def _compile(self):
+        """One run of the compiler for them all: the headers, and then each kernel in a namespace of its own."""
+        new, self._uncompiled = self._uncompiled, {}
+        if not new:
+            return
+        machine()
+        names = ("common.cuh", "tiles.cuh", "product.cu", "attention.cu", "supplied.cuh")
+        parts = [(HEADERS / name).read_text() for name in names]
+        parts += [f"namespace of_{code.entry} {{\n{code.source}}}" for code in new]
+        text = re.sub(r"#include <.*>|#pragma once", "", "\n".join(parts))
+        library = ctypes.CDLL(build("#include <hardware.cuh>\n" + self._edit(text), self._optimisation, *_ALONE))
+        self._functions |= {code: library[code.entry] for code in new}
 
     def _live(self):
         return [memory for reference in self._memories.valuerefs() if (memory := reference())]

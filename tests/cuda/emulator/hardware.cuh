@@ -4,7 +4,7 @@
 
 #define __device__
 #define __global__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(threads, blocks)
 #define DEVICE inline
 
 // Standard headers would take longer to compile than most kernels do.

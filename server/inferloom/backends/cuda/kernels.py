@@ -42,9 +42,10 @@ class Code(NamedTuple):
 def kernel_code(kind: str, header: str, definitions: str, body: str, threads: int, shared_bytes: int) -> Code:
     """`kind` starts the kernel's name, which profilers show."""
     entry = f"{kind}_{hashlib.sha256(f'{header}{definitions}{body}{threads}'.encode()).hexdigest()[:24]}"
+    # Told that one block on a multiprocessor will do, the assembler never spills to make room for another.
     source = (
         f"#include <{header}>\n{definitions}\n"
-        f'extern "C" __global__ void __launch_bounds__({threads}) {entry}(word* memory, int words, int row) {{\n'
+        f'extern "C" __global__ void __launch_bounds__({threads}, 1) {entry}(word* memory, int words, int row) {{\n'
         f"const Batch batch{{memory, words, row}};\n{body}\n}}\n"
     )
     return Code(entry, source, threads, shared_bytes)

@@ -1,7 +1,8 @@
 """Matrix products and convolutions: the tuned kernel of product.cu, the plain loop, and the layout of B for both.
 
 B is packed as [*batch, group, column, taps by depth], in the type of A, with each column starting at a multiple of 16
-bytes. Weights are packed once. Anything else is packed by a launch of its own on every run.
+bytes. Weights are packed once. Anything else is packed by a launch of its own on every run. Quantised integers are
+packed as int16, less their zero points, and have only the plain loop.
 """
 
 import math
@@ -21,7 +22,7 @@ from inferloom.backends.cuda.elements import (
 )
 from inferloom.backends.cuda.kernels import Family, Kernel, Variant, kernel_code, most_shared_bytes
 from inferloom.backends.lowering.launches import Launch, Product
-from inferloom.backends.lowering.terms import Load, Position, Reduce, SizeOf, load, merged, substituted
+from inferloom.backends.lowering.terms import Load, Position, Reduce, SizeOf, Term, load, merged, substituted, where
 from inferloom.backends.lowering.views import Buffer, View
 from inferloom.graph import sizes
 
@@ -56,13 +57,17 @@ _LARGE = Tile(128, 128, 2, 4, 64, 3)
 def packed(launch: Launch, product: Product) -> tuple[View, Launch | None]:
     """B as kernels read it, and the launch that packs it, if it is not packed already."""
     b, dtype, lead = product.b, product.a.buffer.dtype, product.batch_rank + 1
-    source = b.transposed([*range(lead), len(b.shape) - 1, *range(lead, len(b.shape) - 1)])
+    order = [*range(lead), len(b.shape) - 1, *range(lead, len(b.shape) - 1)]
+    source, zeros = b.transposed(order), product.zero_points[1].transposed(order) if product.zero_points else None
+    dtype = dtype if zeros is None else np.dtype(np.int16)
     columns, summed, chunk = source.shape[: lead + 1], source.shape[lead + 1 :], 16 // dtype.itemsize
     whole = View.dense(dtype, (*columns, sizes.ceiling_divide(sizes.product(summed), chunk) * chunk))
-    if b.buffer.constant is None or not b.is_static:
+    if not all(each.buffer.constant is not None and each.is_static for each in filter(None, (source, zeros))):
+        term = load(source) if zeros is None else load(source).to(dtype) - load(zeros).to(dtype)
         target = View(whole.buffer, source.shape, (*whole.strides[:-1], *View.dense(dtype, summed).strides))
-        return whole, None if 0 in target.shape else Launch(launch.layers, "pack", target, load(source))
+        return whole, None if 0 in target.shape else Launch(launch.layers, "pack", target, term)
     weights, shape = source.array(), [sizes.evaluate(size, {}) for size in whole.shape]
+    weights = weights if zeros is None else weights.astype(dtype) - zeros.array()
     array, length = np.zeros(shape, dtype), math.prod(weights.shape[lead + 1 :])
     with np.errstate(over="ignore"):
         array[..., :length] = weights.reshape(*shape[:-1], length)
@@ -79,9 +84,11 @@ def plain_product(launch: Launch, product: Product, b: View) -> Launch:
         shift = start if shift is None else shift + start
     extents = {**product.taps, k: product.depth}
     steps = dict(zip(extents, View.dense(b.dtype, tuple(extents.values())).strides, strict=True))
-    left = Load(a.buffer, a.offset, {**a.strides, k: 1}, shift, a.guard)
+    left: Term = Load(a.buffer, a.offset, {**a.strides, k: 1}, shift, a.guard)
     right = Load(b.buffer, 0, {**_matrix(launch, product, b).strides, column: pitch, **steps})
-    total = Reduce("add", 0, extents, left * right)
+    if product.zero_points:
+        left = where(a.guard, left.to(product.result.dtype) - product.zero_points[0], 0)
+    total = Reduce("add", 0, extents, left * right.to(left.dtype))
     return replace(launch, term=substituted(launch.term, product.result, total), core=None)
 
 

@@ -23,8 +23,6 @@ def refusal(launch: Launch | Sweep) -> str | None:
         return supplied_refusal(core)
     if core is not None and type(core) not in (Product, Attention):
         return f"it has no kernel for {type(core).__name__}"
-    if isinstance(core, Product) and core.result.dtype.kind != "f":
-        return f"it has no kernel for products of {core.a.buffer.dtype}"
     inner = [core.a] if isinstance(core, Product) else [core.mask] if isinstance(core, Attention) and core.mask else []
     return unrendered([launch.term, *inner])
 
@@ -53,5 +51,7 @@ def kernels_for(launch: Launch | Sweep, architecture: int, trusts: Callable[[Fam
 
 
 def _families(kind: str, dtype: np.dtype, architecture: int) -> list[Family]:
+    if dtype.kind == "i":
+        return []
     has_tensor_cores = architecture >= 80 and dtype.itemsize == 2
     return [Family(kind, dtype, True)] * has_tensor_cores + [Family(kind, dtype, False)]

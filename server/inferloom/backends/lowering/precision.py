@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from inferloom.backends.lowering.terms import working_type
+from inferloom.backends.lowering.terms import FLOAT32, working_type
 from inferloom.graph.facts import dtype_of, shape_of
 from inferloom.ops.base import INTERNAL, qualified_name
 
@@ -26,6 +26,9 @@ _MOVERS |= {"Transpose", "Unsqueeze"}
 
 def operand_type_of(node: ir.Node, operand_type: OperandType) -> np.dtype:
     dtype, first = dtype_of(node.outputs[0]), node.inputs[0] if node.inputs else None
+    # Attention rounds its weights to this type too, which only reduced precision allows.
+    if qualified_name(node) == f"{INTERNAL}.Attention" and operand_type(FLOAT32) == FLOAT32:
+        return working_type(dtype)
     # An outer product has no sum to speed up, and is how rotary embeddings multiply positions, which must stay exact.
     is_outer = qualified_name(node) == "MatMul" and first is not None and shape_of(first)[-1] == 1
     # The quiet bins of a spectrum would drown in the rounding of the loud ones.

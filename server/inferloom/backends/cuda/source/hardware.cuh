@@ -19,9 +19,40 @@ DEVICE Half to_half(float x) {
   return result;
 }
 
+// A T as the widest words that its alignment allows. Left to itself, the compiler moves halves one by one.
+template <int BYTES> struct Widest;
+template <> struct Widest<1> { using Type = unsigned char; };
+template <> struct Widest<2> { using Type = unsigned short; };
+template <> struct Widest<4> { using Type = unsigned; };
+template <> struct Widest<8> { using Type = unsigned long long; };
+template <> struct Widest<16> { using Type = uint4; };
+template <class T> struct Words { typename Widest<alignof(T)>::Type at[sizeof(T) / alignof(T)]; };
+
 // Kernels reach global memory through these two, and through copy_async.
-template <class T> DEVICE T read(const T* address) { return *address; }
-template <class T> DEVICE void write(T* address, T value) { *address = value; }
+template <class T> DEVICE T read(const T* address) {
+  __builtin_assume(__isGlobal(address));
+  const Words<T> words = *reinterpret_cast<const Words<T>*>(address);
+  T value;
+  memcpy(&value, &words, sizeof(T));
+  return value;
+}
+
+template <class T> DEVICE void write(T* address, T value) {
+  __builtin_assume(__isGlobal(address));
+  Words<T> words;
+  memcpy(&words, &value, sizeof(T));
+  if constexpr (alignof(T) == 16) {
+#pragma unroll
+    for (int i = 0; i < sizeof(T) / 16; i++) {
+      const uint4 part = words.at[i];
+      asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
+                   :: "l"(__cvta_generic_to_global(address) + 16 * i), "r"(part.x), "r"(part.y), "r"(part.z), "r"(part.w)
+                   : "memory");
+    }
+  } else {
+    *reinterpret_cast<Words<T>*>(address) = words;
+  }
+}
 
 // The block's shared memory, whose size is given at the launch.
 template <class T> DEVICE T& shared_memory() {
