@@ -30,7 +30,6 @@ template <class T> struct Words { typename Widest<alignof(T)>::Type at[sizeof(T)
 
 // Kernels reach global memory through these two, and through copy_async.
 template <class T> DEVICE T read(const T* address) {
-  __builtin_assume(__isGlobal(address));
   const Words<T> words = *reinterpret_cast<const Words<T>*>(address);
   T value;
   memcpy(&value, &words, sizeof(T));
@@ -38,7 +37,6 @@ template <class T> DEVICE T read(const T* address) {
 }
 
 template <class T> DEVICE void write(T* address, T value) {
-  __builtin_assume(__isGlobal(address));
   Words<T> words;
   memcpy(&words, &value, sizeof(T));
   if constexpr (alignof(T) == 16) {
