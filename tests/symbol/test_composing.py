@@ -220,3 +220,14 @@ def test_two_variables_of_one_name_are_one_input_unless_they_differ(sym, x):
 def test_exporting_checks_its_arguments(sym, x, options, message):
     with refused(message):
         (x + sym.variable("w", (4,))).to_onnx(**options)
+
+
+def test_operators_of_our_own_domain_are_exported_and_differentiated_as_standard_ones(sym, x):
+    y, feeds = sym.op.Stack(x, x * 2, axis=0) + 1, {"x": noise(2, 4)}
+    np.testing.assert_allclose(run_elsewhere(exported(y), feeds)[0], np.stack([feeds["x"], feeds["x"] * 2]) + 1)
+    assert run(sym.gradient(y, x)[0], feeds)[0].tolist() == [[3] * 4] * 2
+
+
+def test_a_weight_with_a_type_of_its_own_is_as_precise_as_the_data(sym, x):
+    (found,) = run(sym.op.RMSNormalization(x, name="norm"), {"x": noise(2, 4)}, {"norm_scale": np.ones(4)})
+    assert found.dtype == np.float32

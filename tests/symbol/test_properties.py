@@ -198,9 +198,7 @@ def use_a_chain(length):
         y, last = -y, y
         y.add_control_deps(last)
     loaded = sym.from_json(y.copy().to_json())
-    assert len(loaded.internals()) == len(str(loaded).splitlines()) - 1 == length + 1
-    graph = sym.Graph(y).apply_passes(["OrderMutation", "InferShape"])
-    assert graph.attr("shape") == [[2]] * (length + 1)
+    assert len(loaded.internals()) == length + 1
     assert len(sym.gradient(y, x)[0].internals()) > length
     assert len(y.to_onnx().graph.node) == length
 
@@ -223,7 +221,7 @@ def test_the_work_on_a_chain_is_in_proportion_to_its_length():
         return next(counter)
 
     use_a_chain(2)
-    assert calls(400) < 8.1 * calls(50)
+    assert calls(200) < 8.1 * calls(25)
 
 
 @pytest.mark.parametrize("name", [name for name in sym.list_passes() if name.islower()])

@@ -55,9 +55,8 @@ def annotate(graph: ir.Graph, context: Context, expands: Callable[[ir.Node], boo
 
 
 def is_opaque(node: ir.Node) -> bool:
-    """Whether only its expansion can tell what its results are."""
-    schema = signature_of(node).schema
-    return schema is not None and not schema.has_type_and_shape_inference_function
+    """Whether it is foreign to ONNX, so that only its expansion can tell what its results are."""
+    return not node.domain.startswith("ai.onnx") and node.domain != ""
 
 
 def _fix_ordered(graph: ir.Graph) -> None:
@@ -131,11 +130,12 @@ class _Types:
             if not self._guesses:
                 return None
             own = None
-        # An exponent, say, is as precise as the operator's first input.
-        first = node.inputs[0]
+        # An exponent or a scale is as precise as the operator's first input.
+        first, likely = node.inputs[0], self._likely.get(group)
         precise = None if first is None or _is_loose(first) else fact(first).dtype
-        fractions = [precise if precise is not None and precise.kind == "f" else _FLOAT32]
-        choices = [self._likely.get(group), *(fractions if group in self._fractional else [own]), _FLOAT32, _INT64]
+        is_fractional = group in self._fractional or (likely is not None and likely.kind == "f")
+        choices = [precise if is_fractional and precise is not None and precise.kind == "f" else None, likely]
+        choices += [None if is_fractional else own, _FLOAT32, _INT64]
         return next(each for each in (*choices, *allowed) if each is not None and (not allowed or each in allowed))
 
     def _group(self, value: ir.Value) -> ir.Value:
