@@ -7,6 +7,7 @@ The same classes serve a network in this process and one on a server. They are b
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -17,6 +18,15 @@ from inferloom_client.descriptors import UNKNOWN, TensorDescriptor
 
 INPUT_OP = "Input"
 Shape = tuple[int, ...]
+
+
+def copy_name(tensor: str, number: int) -> str:
+    """For the copy that one layer gets when a session changes a weight that others read too."""
+    return f"{original_name(tensor)} (copy {number})"
+
+
+def original_name(tensor: str) -> str:
+    return re.sub(r" \(copy \d+\)$", "", tensor)
 
 
 @dataclass(frozen=True)
@@ -129,10 +139,10 @@ class Layer:
 
     def slot(self, name: str) -> InputSlot:
         """An input slot, by its own name or by that of the tensor in it."""
-        for attribute in ("name", "tensor"):
-            for slot in self.input_slots:
-                if name and getattr(slot, attribute) == name:
-                    return slot
+        names = [(slot.name, slot.tensor, original_name(slot.tensor)) for slot in self.input_slots]
+        for kind in zip(*names, strict=True):
+            if name and name in kind:
+                return self.input_slots[kind.index(name)]
         listed = ", ".join(f"{slot.name} ({slot.tensor!r})" for slot in self.input_slots) or "none"
         raise self._index.source.refuse(f"layer {self.name!r} has no slot {name!r}; it has {listed}", True)
 

@@ -173,6 +173,8 @@ class Session(LayerGraph):
 def fetch_weights(network: LayerGraph, loader: WeightsLoader) -> dict[InputSlot, np.ndarray]:
     """Ask `loader` for every weight, and check each answer. One error lists all that are wrong."""
     found, problems = {}, []
+    if not any(layer.constants for layer in network.layers):
+        raise network._graph_source.refuse("none of its layers has a weight that a loader could replace")
     for layer in network.layers:
         for slot in layer.input_slots if layer.op != INPUT_OP else ():
             if not slot.is_constant:

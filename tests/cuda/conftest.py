@@ -9,14 +9,15 @@ _SHARED = EmulatedDriver()
 
 @pytest.fixture
 def driver(caplog):
-    """The emulated device, or under `make test-gpu` the real one. No family of kernels may be set aside on it."""
+    """The emulated device, or under `make test-gpu` the real one. No kernel family or graph may fail on it."""
     if ON_HARDWARE:
         available, detail = CudaBackend.survey()
         assert available, detail
     yield CudaBackend.driver if ON_HARDWARE else _SHARED
     # A fault would last for the rest of the process, as it does on a GPU.
     _SHARED.devices[0].fault = None
-    assert [record.getMessage() for record in caplog.get_records("call") if "set aside" in record.getMessage()] == []
+    messages = [record.getMessage() for record in caplog.get_records("call")]
+    assert [message for message in messages if "set aside" in message or "not be captured" in message] == []
 
 
 def pytest_itemcollected(item):

@@ -14,6 +14,8 @@ from tests.cuda.cases import OWN_CASES
 from tests.cuda.loading import small_bert, small_resnet
 from tests.runtime.harness import load_with
 from tests.runtime.kernel_cases import CASES
+from tests.runtime.random_graphs import random_graph
+from tests.runtime.trees import stumps
 
 # NVRTC takes longer to start than to compile a loop kernel.
 _TOGETHER = 16
@@ -63,5 +65,6 @@ def check_compiled(codes, architecture):
 def test_every_kernel_compiles(architecture):
     codes = kernels_of([case.model for case in CASES + OWN_CASES], architecture, ["fp32", "fp16"])
     codes += kernels_of([small_resnet()[0], small_bert()[0]], architecture, ["bf16"])
+    codes += kernels_of([stumps(), *(random_graph(seed)[0] for seed in range(8))], architecture, ["fp32"])
     assert len(codes) > len(CASES)
     check_compiled(list(dict.fromkeys(codes)), architecture)

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import inferloom
+from inferloom import symbol as sym
 from inferloom.backends.cuda import cupy_device, elements
 from inferloom.backends.cuda.backend import CudaBackend
 from inferloom.errors import (
@@ -19,7 +20,8 @@ from inferloom.errors import (
 from inferloom.runtime import Engine, Options
 from tests.cuda.emulator import EmulatedDevice, EmulatedDriver
 from tests.cuda.loading import load_on, sentences, small_bert
-from tests.runtime.harness import assert_close, assert_same_bits, build, random_feeds, reference
+from tests.layers.networks import WEIGHTS, classifier, image
+from tests.runtime.harness import assert_close, assert_compiled, assert_same_bits, build, random_feeds, reference
 
 SHIFT = build("s = Add(x, w); y = Softmax(s)", {"x": "float[n,64]"}, {"w": "float[64]"})
 
@@ -68,6 +70,25 @@ def test_a_profile_times_each_step(driver):
     timings = network.profile(sentences(1, 4), runs=1)
     assert [timing.step.kernel for timing in timings] == [step.kernel for step in network.steps]
     assert 2 * 4 * 64 * 256 in [timing.operations for timing in timings]
+
+
+def test_inner_tensors_and_sessions(driver):
+    network, feeds = load_on(driver, classifier()), {"image": image()}
+    assert_close(network.run(feeds, ["j", "logits"]), reference(classifier()).run(feeds, ["j", "logits"]))
+    with network.session() as session:
+        session.set_input("image", image())
+        session.set_weights("head", "B", -WEIGHTS["head_w"])
+        session.bypass("gate")
+        assert_close(session.run(), reference(session.save()).run(feeds))
+        assert {session.layer(name).backend for name in ("stem", "head")} == {"cuda"}
+
+
+def test_a_gradient(driver):
+    y = sym.from_onnx(classifier())
+    model = sym.gradient(y * y, y.internals()["image"])[0].to_onnx()
+    network = load_on(driver, model)
+    assert_compiled(network)
+    assert_close(network.run({"image": image()}), reference(model).run({"image": image()}), 1e-4)
 
 
 def test_cuda_is_chosen_when_present(device):

@@ -4,7 +4,7 @@ import numpy as np
 
 from tests.cuda.loading import load_on
 from tests.runtime.harness import assert_compiled, check_against_reference
-from tests.runtime.test_classical import stumps
+from tests.runtime.trees import stumps
 
 
 def test_trees(driver):

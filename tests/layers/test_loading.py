@@ -43,6 +43,12 @@ def test_a_pin_that_cannot_hold_fails_the_load_with_the_reason(open_network, ref
         open_network(classifier(), pins={"haed": "cpu"})
 
 
+def test_a_pin_holds_where_no_back_end_compiles():
+    model = build("[odd] y = Abs(x)", {"x": "bfloat16[2]"})
+    with pytest.raises(inferloom.Error, match="it is pinned to onnxruntime"):
+        inferloom.load(model, backends=["onnxruntime", "reference"], pins={"odd": "onnxruntime"})
+
+
 def test_rules_report_and_can_be_switched_off(open_network):
     fired = open_network(ATTENTION).fusions
     assert [(each.rule, each.layer, each.fired) for each in fired] == [("recognise_attention", "mix", True)]
@@ -148,3 +154,41 @@ def test_a_checkpoint_goes_into_a_model_whose_constants_are_in_a_data_file(tmp_p
     onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0, convert_attribute=True)
     network = inferloom.load(tmp_path / "m.onnx", weights=save(tmp_path / "tuned.npz", {"w": np.array([2, 3])}))
     assert network.run({"x": [1, 1]})["y"].tolist() == [12, 23]
+
+
+def test_a_session_takes_one_checkpoint_after_another(network, tmp_path):
+    with network.session() as session:
+        session.set_input("image", image())
+        session.load_weights(inferloom.Checkpoint(save(tmp_path / "tuned.npz", TUNED)))
+        session.load_weights(inferloom.Checkpoint(save(tmp_path / "first.npz", WEIGHTS), only=["*_w", "*_b"]))
+        assert_close(session.run(), network.run({"image": image()}))
+        assert "head_w" in [each.name for each in session.save().graph.initializer]
+
+
+def test_a_missing_weight_does_not_take_one_whose_name_ends_alike(tmp_path):
+    model = build("p = Mul(x, a); y = Mul(p, b)", {"x": "float[2]"}, {"a": "float[2]", "b": "float[2]"})
+    for place, name in enumerate(["bn1.weight", "layer1.bn1.weight"]):
+        model.graph.initializer[place].name = model.graph.node[place].input[1] = name
+    with pytest.raises(inferloom.Error, match=r"has nothing named 'layer1\.bn1\.weight'"):
+        inferloom.load(model, weights=save(tmp_path / "tuned.npz", {"bn1.weight": np.ones(2)}))
+
+
+@pytest.mark.parametrize("choice", [{"only": ["haed_w"]}, {"names": {"haed_w": "head_w"}}])
+def test_a_choice_of_weights_that_matches_none_is_an_error(tmp_path, choice):
+    with pytest.raises(inferloom.Error, match="no weight that matches 'haed_w'"):
+        inferloom.load(classifier(), weights=inferloom.Checkpoint(save(tmp_path / "tuned.npz", TUNED), **choice))
+
+
+def test_a_checkpoint_reaches_into_subgraphs_at_load_and_a_session_says_that_it_cannot(tmp_path):
+    branches = "then_branch = a () => (float[2] p) { p = Mul(x, w) }, else_branch = b () => (float[2] q) { q = Neg(x) }"
+    model = build(
+        f"i = If<{branches}>(c); y = Mul(i, one)",
+        {"x": "float[2]", "c": "bool"},
+        {"w": "float[2]", "one": 1.0},
+        outputs=["y"],
+    )
+    path = save(tmp_path / "tuned.npz", {"w": np.array([2, 3])})
+    network = inferloom.load(model, weights=path)
+    assert network.run({"x": [1, 1], "c": True})["y"].tolist() == [2, 3]
+    with network.session() as session, pytest.raises(inferloom.Error, match="cannot change 'w' inside layer"):
+        session.load_weights(inferloom.Checkpoint(path))

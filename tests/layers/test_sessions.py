@@ -265,3 +265,23 @@ def test_a_batch_and_inner_tensors(network, refusal):
     assert_close(good, {"r": inner("r"), "f": inner("f")})
     assert isinstance(bad, refusal)
     assert_same_bits(other, network.run({"image": image(n=1)}, ["r", "f"]))
+
+
+def test_a_tensor_read_after_a_new_input_is_that_of_the_next_run(open_network):
+    with open_network(accumulator()).session() as session:
+        session.keep_state("sum_out", "sum_in")
+        session.set_input("product_in", [1])
+        session.set_input("x", [2])
+        session.run()
+        assert session.tensor("add").tolist() == [2]
+        session.set_input("x", [3])
+        assert session.tensor("add").tolist() == session.run()["sum_out"].tolist() == [5]
+
+
+def test_a_weight_answers_to_its_name_after_it_has_been_changed(session):
+    for scale in (2, 3):
+        for layer, name in (("right", "block_w"), ("head", "head_w")):
+            session.set_weights(layer, name, scale * WEIGHTS[name])
+            np.testing.assert_array_equal(session.weights(layer, name), scale * WEIGHTS[name])
+    np.testing.assert_array_equal(session.weights("left", "block_w"), WEIGHTS["block_w"])
+    assert_matches_its_saved_file(session, image())

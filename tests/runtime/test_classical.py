@@ -1,7 +1,6 @@
 """What scikit-learn's exporter writes, and trees in every mode, against ONNX Runtime."""
 
 import numpy as np
-import onnx
 import onnxruntime
 import pytest
 from skl2onnx import to_onnx
@@ -12,6 +11,7 @@ from sklearn.pipeline import make_pipeline
 import inferloom
 from inferloom.backends.cpu.target import host
 from tests.runtime.harness import assert_close, assert_compiled, assert_same_bits, build, on_cpu, reference
+from tests.runtime.trees import stumps
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.standard_normal((300, 6)).astype(np.float32)
@@ -96,31 +96,6 @@ def test_a_pipeline_with_missing_values_categories_and_named_classes():
     network = check(to_onnx(pipeline, x[:1]), x)
     assert not any("onnx.reference" in step.kernel for step in network.steps)
     assert network.run({"X": x})["output_label"].tolist() == pipeline.predict(x).tolist()
-
-
-def stumps(**changes):
-    """One tree for each mode, of one test and two leaves, each way round for missing values."""
-    modes = [f"BRANCH_{mode}" for mode in ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ")] * 2
-    count = len(modes)
-    attributes = {
-        "n_targets": count,
-        "nodes_treeids": np.arange(count).repeat(3).tolist(),
-        "nodes_nodeids": [0, 1, 2] * count,
-        "nodes_modes": [each for mode in modes for each in (mode, "LEAF", "LEAF")],
-        "nodes_featureids": [1, 0, 0] * count,
-        "nodes_values": [0.5, 0, 0] * count,
-        "nodes_truenodeids": [1, 0, 0] * count,
-        "nodes_falsenodeids": [2, 0, 0] * count,
-        "nodes_missing_value_tracks_true": [0] * 18 + [1] * 18,
-        "target_treeids": np.arange(count).repeat(2).tolist(),
-        "target_nodeids": [1, 2] * count,
-        "target_ids": np.arange(count).repeat(2).tolist(),
-        "target_weights": np.linspace(0.1, 0.9, 2 * count).tolist(),
-    }
-    node = onnx.helper.make_node("TreeEnsembleRegressor", ["x"], ["y"], domain="ai.onnx.ml", **attributes | changes)
-    x, y = (onnx.helper.make_tensor_value_info(name, 1, [None, None]) for name in "xy")
-    imports = [onnx.helper.make_opsetid("ai.onnx.ml", 3), onnx.helper.make_opsetid("", 17)]
-    return onnx.helper.make_model(onnx.helper.make_graph([node], "g", [x], [y]), opset_imports=imports, ir_version=8)
 
 
 @pytest.mark.parametrize(

@@ -193,6 +193,7 @@ def test_a_fatal_device_error_fails_health_and_sigterm_drains(served_folder, tmp
         with refused("INTERNAL", "fell off the bus"):
             InferenceServiceStub(channel).Infer(double(BREAK_DEVICE))
         eventually(lambda: health(server.address) == "NOT_SERVING")
+        assert server.process.wait(60) == 1
 
     with serve(*arguments, **gate.launch) as server, grpc.insecure_channel(server.address) as channel:
         stub, requests = InferenceServiceStub(channel), queue.SimpleQueue()

@@ -171,9 +171,12 @@ def test_a_mutated_variable_is_state(sym):
     assert json.loads(model.metadata_props[0].value) == {"total": "write_output"}
     network = inferloom.load(model)
     assert network.run({"step": 2}) == {"change": 2, "write_output": 12}
-    with network.session() as session:
-        session.set_input("step", np.float32(2))
-        assert [session.run()["write_output"] for _ in range(3)] == [12, 14, 16]
+    again = sym.from_onnx(model)
+    assert again.list_input_names("mutated") == ["total"]
+    for each in (network, inferloom.load(exported(again))):
+        with each.session() as session:
+            session.set_input("step", np.float32(2))
+            assert [session.run()["write_output"] for _ in range(3)] == [12, 14, 16]
 
 
 def test_networks_of_different_operator_sets_are_cut_and_joined(sym):

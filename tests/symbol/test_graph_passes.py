@@ -125,6 +125,16 @@ def test_layouts_are_corrected_where_they_differ(sym):
         applied(sym, -sym.variable("x", (2, 3), layout="NHWC"), ["CorrectLayout"])
 
 
+def test_a_node_that_states_its_layout_still_has_its_inputs_corrected(sym):
+    x = sym.variable("x", (1, 4, 4, 2), layout="NHWC")
+    for y in (sym.op.GlobalMaxPool(x), sym.op.Relu(x)):
+        y.set_attrs(layout="NCHW")
+        assert operators(applied(sym, y, ["CorrectLayout"]).symbol)[0] == "Transpose"
+    (pooled := sym.op.GlobalMaxPool(x)).set_attrs(layout="NHWC")
+    with refused("has the layout 'NHWC', but its result is NCHW"):
+        applied(sym, pooled, ["CorrectLayout"])
+
+
 def test_reads_and_writes_get_control_edges(sym):
     v = sym.variable("v", (), "float32")
     early, write, late = sym.op.Neg(v, name="early"), sym.op.Assign(v, 5, name="write"), sym.op.Abs(v, name="late")

@@ -198,7 +198,9 @@ def use_a_chain(length):
         y, last = -y, y
         y.add_control_deps(last)
     loaded = sym.from_json(y.copy().to_json())
-    assert len(loaded.internals()) == length + 1
+    assert len(loaded.internals()) == len(str(loaded).splitlines()) - 1 == length + 1
+    graph = sym.Graph(y).apply_passes(["OrderMutation", "InferShape", "InferType", "PlanMemory"])
+    assert graph.attr("shape") == [[2]] * (length + 1)
     assert len(sym.gradient(y, x)[0].internals()) > length
     assert len(y.to_onnx().graph.node) == length
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import uvloop
 
 from inferloom.cli import logs, terminal
-from inferloom.errors import UnavailableError
+from inferloom.errors import DeviceError, UnavailableError
 from inferloom.rpc.access import Access
 from inferloom.rpc.inference import InferenceService
 from inferloom.rpc.network import NetworkService
@@ -35,6 +35,8 @@ from inferloom.serving.uploads import Uploads
 from inferloom.symbol.holdings import HoldingLimits
 
 _log = logging.getLogger(__name__)
+# After a device fails, long enough for probes to see it. Then the process ends, since Compose restarts only on that.
+_SECONDS_UNHEALTHY = 5
 
 
 @dataclass(frozen=True)
@@ -97,11 +99,14 @@ async def _serve(settings: Settings) -> None:
         _log.info("Serving on %s, with metrics at http://%s/metrics", address, metrics_address(metrics_port))
         try:
             async with asyncio.TaskGroup() as tasks:
-                if settings.watch_interval is not None:
-                    tasks.create_task(catalogue.watch(settings.watch_interval))
+                interval = settings.watch_interval
+                watching = None if interval is None else tasks.create_task(catalogue.watch(interval))
                 await repository.device_failed.wait()
                 await server.fail_health()
-                await asyncio.Future()
+                await asyncio.sleep(_SECONDS_UNHEALTHY)
+                if watching:
+                    watching.cancel()
+            raise DeviceError("the device has failed, and only a new process can use it again")
         finally:
             _log.info("Stopping")
             repository.mark_leaving()

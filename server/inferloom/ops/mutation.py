@@ -1,10 +1,13 @@
 """Assign, the one operator that changes a variable, and how its reads and writes are told apart."""
 
 import bisect
+import contextlib
+import json
 
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
+from inferloom.errors import InvalidArgumentError
 from inferloom.graph.marks import set_versions, versions_of
 from inferloom.ops.base import qualified_name
 
@@ -23,6 +26,15 @@ SCHEMA = OpSchema(
     outputs=[OpSchema.FormalParameter("output", "T", "The value that was written.")],
     type_constraints=[("T", [f"tensor({each.name.lower()})" for each in list(ir.DataType)[1:17]], "Any tensor.")],
 )
+
+
+def declared_state(model: ir.Model) -> dict[str, str]:
+    pairs = None
+    with contextlib.suppress(ValueError):
+        pairs = json.loads(model.metadata_props.get(STATE, "{}"))
+    if not (isinstance(pairs, dict) and all(isinstance(output, str) for output in pairs.values())):
+        raise InvalidArgumentError(f"its metadata {STATE!r} is not a JSON object of outputs by input")
+    return pairs
 
 
 def is_write(node: ir.Node) -> bool:

@@ -1,7 +1,7 @@
 """A session's own copy of the user's graph, and the edits that it takes. An edit that raises has changed nothing."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 import onnx_ir as ir
@@ -14,6 +14,7 @@ from inferloom.runtime.isolation import captures, is_weight, weight_of
 from inferloom.runtime.signature import infer_facts
 from inferloom.runtime.view import ModelView, slot_name
 from inferloom_client.arrays import to_array
+from inferloom_client.layers import copy_name
 
 
 class EditedGraph:
@@ -24,7 +25,6 @@ class EditedGraph:
         # Slots that were disconnected, and for each mapped slot the weight that it had.
         self._loose: set[tuple[ir.Node, int]] = set()
         self._unmapped: dict[tuple[ir.Node, int], ir.Value] = {}
-        self._own_weights: set[ir.Value] = set()
         self._captors: dict[ir.Value, list[ir.Node]] = {}
         for node in self.graph:
             for value in captures(node):
@@ -63,14 +63,15 @@ class EditedGraph:
             shapes = f"has the shape {list(before.shape)}, not {list(array.shape)}"
             raise self.view.refuse(f"{about} {shapes}; to change that, pass reshape=True")
         self._unmapped.pop((node, slot), None)
-        if old not in self._own_weights or set(old.uses()) - {(node, slot)} or old in self._aside(node, slot):
-            name = next(
-                name for name in _names(f"{node.name}.{slot_name(node, slot)}") if name not in self.view.tensors
-            )
+        is_shared = set(old.uses()) - {(node, slot)} or old in self._aside(node, slot)
+        if is_shared or old.is_graph_input() or old.is_graph_output() or not old.is_initializer():
+            copies = (copy_name(name_of(old), number) for number in itertools.count(1))
+            name = next(name for name in copies if name not in self.view.tensors)
             self.view.tensors[name] = old = ir.Value(name=name, const_value=from_numpy(array, name))
             self.graph.register_initializer(old)
-            self._own_weights.add(old)
         old.const_value = from_numpy(array, old.name)
+        if old.shape is not None:
+            old.shape = ir.Shape(array.shape)
         if node.inputs[slot] is not old:
             self._rewire(node, slot, old)
         # Even a weight's values may decide a shape.
@@ -172,7 +173,3 @@ class EditedGraph:
             self.graph.sort()
         self.edited.add(node)
         self.view.forget()
-
-
-def _names(base: str) -> Iterator[str]:
-    return itertools.chain([base], (f"{base}_{number}" for number in itertools.count(1)))

@@ -48,8 +48,10 @@ class Preferences(Sequence[Backend]):
 
     def plain(self) -> "Preferences":
         """For the unoptimised plan, which takes what the optimised one does not cover. It always has the reference."""
-        has_reference = any(isinstance(backend, ReferenceBackend) for backend in self)
-        return Preferences(self._backends if has_reference else [*self._backends, ReferenceBackend(self[0].settings)])
+        other = self.copy()
+        if not any(isinstance(backend, ReferenceBackend) for backend in self):
+            other._backends.append(ReferenceBackend(self[0].settings))
+        return other
 
     def wish(self, node: ir.Node, wish: Wish | None) -> None:
         """For a layer and all that are inside it."""

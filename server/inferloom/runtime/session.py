@@ -70,6 +70,7 @@ class LocalSession(ModelView):
             self.engine.signature.check_input(name, array)
         self._state.start_from(name, array)
         self._feed(name, array)
+        self._feed_state()
 
     def set_weights(self, layer: str, slot: int, value: object, reshape: bool) -> None:
         node = self._editable(layer, slot)
@@ -130,8 +131,7 @@ class LocalSession(ModelView):
         with self.engine.naming_errors():
             for name, array in self._state.values().items():
                 self.engine.signature.check_input(name, array)
-                if self._held.get(self.tensors[name], Held(None)).array is not array:
-                    self._feed(name, array)
+        self._feed_state()
         self.executed = []
         self._compute([*names, *self._state.pairs.values()], self.executed)
         results = {name: np.array(self._array(name), order="C") for name in names}
@@ -184,6 +184,12 @@ class LocalSession(ModelView):
         self._held.pop(value, None)
         if array is not None:
             self._held[value] = Held(to_array(array, None))
+
+    def _feed_state(self) -> None:
+        """Until this, the layers' results are those of the last run."""
+        for name, array in self._state.values().items():
+            if self._held.get(self.tensors[name], Held(None)).array is not array:
+                self._feed(name, array)
 
     def _affect(self, nodes: Iterable[ir.Node]) -> None:
         outputs = [value for node in nodes for value in node.outputs]

@@ -1,14 +1,12 @@
 """Tensors carried from one run to the next, for a session or for a served sequence."""
 
-import contextlib
 import json
 from collections.abc import Mapping
 
 import numpy as np
 import onnx_ir as ir
 
-from inferloom.errors import InvalidArgumentError
-from inferloom.ops.mutation import STATE
+from inferloom.ops.mutation import STATE, declared_state
 from inferloom.runtime.signature import Signature
 
 
@@ -27,12 +25,7 @@ class State:
         self.pairs[input] = output
 
     def keep_declared(self, model: ir.Model) -> None:
-        pairs = None
-        with contextlib.suppress(ValueError):
-            pairs = json.loads(model.metadata_props.get(STATE, "{}"))
-        if not (isinstance(pairs, dict) and all(isinstance(output, str) for output in pairs.values())):
-            raise InvalidArgumentError(f"its metadata {STATE!r} is not a JSON object of outputs by input")
-        for input, output in pairs.items():
+        for input, output in declared_state(model).items():
             self.keep(output, input)
 
     def declare(self, model: ir.Model) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from inferloom.errors import Error, InvalidArgumentError, InvalidModelError, NotFoundError
 from inferloom.graph.facts import Fact
-from inferloom.graph.layers import name_of
+from inferloom.graph.layers import all_graphs, name_of, tensors_by_name
 from inferloom.graph.weights import to_numpy
 from inferloom.ops.base import schema_for
 from inferloom.registry import remembered
@@ -24,16 +24,17 @@ from inferloom_client.layers import INPUT_OP, LayerRecord, Shape, SlotRecord
 class ModelView:
     """`placed` gives the back end of each layer that has one. Call `forget` after changing the graph."""
 
+    # Whether the layers of subgraphs are listed too.
+    is_deep = False
+
     def __init__(
         self, model: ir.Model, name: str, backends: Sequence[str], placed: Callable[[], Mapping[str, str]] = dict
     ) -> None:
         self.model, self._backends, self._placed = model, backends, placed
         self._prefix = f"{name}: " if name else ""
-        self.nodes = {str(node.name): node for node in model.graph}
-        made = (value for node in model.graph for value in node.outputs if value.name)
-        self.tensors = {
-            name_of(each): each for each in (*model.graph.inputs, *model.graph.initializers.values(), *made)
-        }
+        self.nodes = {str(node.name): node for node in self._listed()}
+        graphs = all_graphs(model.graph) if self.is_deep else [model.graph]
+        self.tensors = {name: value for graph in graphs for name, value in tensors_by_name(graph).items() if name}
         # A layer for each input, under the input's name unless a node has that.
         self.inputs = {name_of(value) + " (input)" * (value.name in self.nodes): value for value in model.graph.inputs}
         self._guids = {name: number for number, name in enumerate([*self.inputs, *self.nodes], 1)}
@@ -74,7 +75,7 @@ class ModelView:
                 )
                 for name, value in self.inputs.items()
             ]
-            self._records = inputs + [self._record(node, placed.get(str(node.name))) for node in self.model.graph]
+            self._records = inputs + [self._record(node, placed.get(str(node.name))) for node in self._listed()]
         return self._records
 
     def descriptor(self, tensor: str) -> TensorDescriptor | None:
@@ -141,6 +142,9 @@ class ModelView:
         if name is not None and name not in self._backends:
             raise self.refuse(f"it has no back end named {name!r}; it has {', '.join(self._backends)}", True)
 
+    def _listed(self) -> Iterable[ir.Node]:
+        return self.model.graph.all_nodes() if self.is_deep else self.model.graph
+
     def _reshape(self, node: ir.Node, shapes: Sequence[Shape | None]) -> None:
         """Each slot gets a tensor of its own, since one tensor may fill two slots and be given two shapes."""
         assert node.graph is not None
@@ -198,7 +202,7 @@ class ModelView:
 
 def slot_name(node: ir.Node, slot: int, side: str = "input") -> str:
     assert node.graph is not None
-    names = _formal_names(node.op_type, node.graph.opset_imports.get(node.domain, 0), node.domain, side)
+    names = _formal_names(node.op_type, node.graph.opset_imports.get(node.domain, node.version or 0), node.domain, side)
     return names[slot] if slot < len(names) else f"{names[-1]}_{slot - len(names) + 1}"
 
 

@@ -11,13 +11,13 @@ from inferloom.errors import InvalidArgumentError, InvalidModelError, Unsupporte
 from inferloom.graph import sizes
 from inferloom.graph.bodies import CAPTURES, open_subgraphs
 from inferloom.graph.facts import fact
-from inferloom.graph.layers import forget_layers, label, name_everything, name_of, tensors_by_name
+from inferloom.graph.layers import forget_layers, label, name_everything, name_of, set_layers, tensors_by_name
 from inferloom.graph.marks import LITERAL, set_versions
 from inferloom.graph.ordering import Ordered
 from inferloom.graph.variables import OPTIONAL, check_fits, declared_dtype, dimensions_of
 from inferloom.graph.weights import from_numpy
 from inferloom.ops.catalogue import OPSET, signature_of
-from inferloom.ops.mutation import STATE, Writes
+from inferloom.ops.mutation import STATE, Writes, declared_state
 from inferloom.passes.base import Context, apply_passes
 from inferloom.passes.composed.annotate import annotate, is_opaque
 from inferloom.passes.composed.unify_opsets import unify_opsets
@@ -50,7 +50,26 @@ def from_model(model: ir.Model) -> list[Entry]:
             signature_of(node).check_counts([each is not None for each in node.inputs], len(node.outputs), captured)
         except ValueError as reason:
             raise InvalidModelError(f"{label(node)}: {reason}") from None
+    _write_state(graph, declared_state(model))
     return to_entries(graph, list(graph.outputs), {})
+
+
+def _write_state(graph: ir.Graph, pairs: Mapping[str, str]) -> None:
+    """The output that an input takes its next value from becomes a write to that variable."""
+    variables, names = {value.name: value for value in graph.inputs}, Names([])
+    for name in (*tensors_by_name(graph), *(node.name for node in graph)):
+        names.take(str(name))
+    for input, output in pairs.items():
+        value = next((each for each in graph.outputs if each.name == output), None)
+        if input not in variables or value is None or value.producer() is None:
+            raise InvalidModelError(f"its metadata {STATE!r} pairs {input!r} with {output!r}, which is no such output")
+        value.name = names.take(output)
+        write = ir.Node("inferloom", "Assign", [variables[input], value], name=names.take(output), version=1)
+        write.outputs[0].name = output
+        set_layers(write, [str(write.name)])
+        set_versions(write, [1, 0])
+        graph.append(write)
+        graph.outputs[graph.outputs.index(value)] = write.outputs[0]
 
 
 def to_model(

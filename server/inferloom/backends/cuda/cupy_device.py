@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from inferloom.backends.cuda import nvrtc
 from inferloom.backends.cuda.device import Call, Device, Driver, Memory, Stream, Usage
 from inferloom.backends.cuda.kernels import OLDEST_ARCHITECTURE, Code
 from inferloom.errors import DeviceError, Error, UnsupportedError
+
+_log = logging.getLogger(__name__)
 
 # The runtime and the driver number these statuses alike.
 _OUT_OF_MEMORY = 2
@@ -49,6 +52,17 @@ def _using(number: int) -> Iterator[Any]:
                 cuda.driver.ctxSetCurrent(before)
     except (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError) as error:
         raise translated(error.status, f"GPU {number}: {error}") from None
+
+
+class _Owned:
+    """Frees one of CuPy's objects with its own GPU current. A thread that has none would start a context on GPU 0."""
+
+    def __init__(self, number: int, held: Any) -> None:
+        self._number, self.held = number, held
+
+    def __del__(self) -> None:
+        with contextlib.suppress(Exception), _using(self._number):
+            self.held = None
 
 
 def translated(status: int, message: str) -> Exception:
@@ -117,20 +131,23 @@ class CupyDevice(Device):
     def allocate(self, size: int) -> Memory:
         # Not from CuPy's pool, which would keep the memory of an unloaded model.
         with _using(self.number) as cuda:
-            block = cuda.Memory(size)
-        return Memory(block.ptr, size, block)
+            block = _Owned(self.number, cuda.Memory(size))
+        return Memory(block.held.ptr, size, block)
 
     def pinned(self, size: int) -> np.ndarray:
         with _using(self.number) as cuda:
-            return np.frombuffer(cuda.PinnedMemoryPointer(cuda.PinnedMemory(size), 0), np.uint8)
+            block = _Owned(self.number, cuda.PinnedMemory(size))
+        buffer = (ctypes.c_uint8 * size).from_address(block.held.ptr)
+        buffer.owner = block  # type: ignore[attr-defined]
+        return np.frombuffer(buffer, np.uint8)
 
     def load(self, codes: Sequence[Code], cache: KernelCache) -> list[object]:
-        functions = []
+        functions: list[object] = []
         for code, cubin in zip(codes, nvrtc.cubins(codes, self.architecture, cache), strict=True):
             with _using(self.number) as cuda:
                 module = cuda.Module()
                 module.load(cubin)
-                functions.append(function := module.get_function(code.entry))
+                functions.append(_Owned(self.number, function := module.get_function(code.entry)))
                 attribute = cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 cuda.driver.funcSetAttribute(function.ptr, attribute, code.shared_bytes)
         return functions
@@ -161,7 +178,7 @@ def _utilisation(bus: str) -> float | None:
 
 class _CupyStream(Stream):
     def __init__(self, number: int) -> None:
-        self._number = number
+        self._number, self._has_warned = number, False
         with _using(number) as cuda:
             self._stream = cuda.Stream(non_blocking=True)
 
@@ -178,21 +195,26 @@ class _CupyStream(Stream):
     def launch(self, calls: Sequence[Call]) -> None:
         with _using(self._number):
             for function, code, grid, arguments in calls:
-                function(grid, (code.threads,), arguments, code.shared_bytes, self._stream)
+                function.held(grid, (code.threads,), arguments, code.shared_bytes, self._stream)
 
     def capture(self, calls: Sequence[Call]) -> object | None:
-        with contextlib.suppress(_CaptureError), _using(self._number):
-            self._stream.begin_capture()
-            try:
-                self.launch(calls)
-            finally:
-                graph: object = self._stream.end_capture()
-            return graph
-        return None
+        try:
+            with _using(self._number):
+                self._stream.begin_capture()
+                try:
+                    self.launch(calls)
+                finally:
+                    graph = _Owned(self._number, self._stream.end_capture())
+        except _CaptureError as error:
+            if not self._has_warned:
+                self._has_warned = True
+                _log.warning("A CUDA graph could not be captured, so its steps were launched one by one: %s", error)
+            return None
+        return graph
 
     def replay(self, graph: Any) -> None:
         with _using(self._number):
-            graph.launch(self._stream)
+            graph.held.launch(self._stream)
 
     def wait(self) -> None:
         with _using(self._number):

@@ -108,7 +108,8 @@ class _Types:
                 self._fractional.add(self._group(node.outputs[0]))
 
     def complete(self, node: ir.Node) -> None:
-        for values, allowed in self._parameters.get(node, ()):
+        # Asked again, since an expansion may have replaced its inputs.
+        for values, allowed in _parameters(node) if node in self._parameters else ():
             inputs = [value for value in values if value.producer() is not node]
             loose = [value for value in dict.fromkeys(inputs) if _is_loose(value)]
             known = {fact(value).dtype for value in inputs if value not in loose} - {None}

@@ -28,8 +28,12 @@ def correct_layout(graph: ir.Graph, context: Context) -> None:
     adapters = Adapters(graph)
     for member in Ordered(graph).members:
         result = _stated(member)
-        if result is None and isinstance(member, ir.Node):
-            wanted, result = _wanted(member, layouts)
+        # A Transpose that states its result's layout has been written for the one that it is given.
+        if isinstance(member, ir.Node) and not (result and member.op_type == "Transpose"):
+            wanted, found = _wanted(member, layouts, result)
+            if result and found and found != result:
+                raise InvalidArgumentError(f"{label(member)} has the layout {result!r}, but its result is {found}")
+            result = result or found
             for slot, (value, layout) in enumerate(zip(member.inputs, wanted, strict=True)):
                 if value is not None and layout is not None and layouts[value] != layout:
                     if is_write(member) and slot == 0:
@@ -58,10 +62,12 @@ def _stated(member: Member) -> str | None:
     return layout
 
 
-def _wanted(node: ir.Node, layouts: dict[ir.Value, str]) -> tuple[list[str | None], str | None]:
+def _wanted(node: ir.Node, layouts: dict[ir.Value, str], stated: str | None) -> tuple[list[str | None], str | None]:
     """The layout that each input must have, and the results'."""
     given = [None if value is None else layouts.get(value) for value in node.inputs]
     first = next(filter(None, given), None)
+    if first and stated and sorted(first) == sorted(stated):
+        first = stated
     operator = OPERATORS.get(qualified_name(node))
     is_pointwise = is_write(node) or node.op_type == "Identity" or (operator is not None and operator.is_pointwise)
     if (
