@@ -8,8 +8,10 @@ METRICS_PORT ?= 8002
 
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# Tests start many servers, and where Python may not write bytecode each would compile the source again.
+PYTEST := $(BIN)/python -m compileall -q server client && $(BIN)/python -m pytest
 
-.PHONY: help setup run test test-cuda test-gpu bench-gpu test-models test-deploy lint operators proto lock bench soak soak-batching
+.PHONY: help setup run test test-slow test-gpu bench-gpu test-models test-deploy lint operators proto lock bench soak soak-batching
 
 help:  ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1|\2/p' Makefile | awk -F'|' '{printf "%-18s%s\n", $$1, $$2}'
@@ -29,11 +31,11 @@ run: $(INSTALLED)  ## Serve the example digit classifier
 		"cd '$(CURDIR)' && $(BIN)/inferloom infer digits examples/digits/seven.json --server localhost:$(PORT)"
 	@exec $(BIN)/inferloom serve examples/digits/digits.onnx --port $(PORT) --metrics-port $(METRICS_PORT)
 
-test: $(INSTALLED)  ## Run the tests that download nothing
-	$(BIN)/python -m pytest
+test: $(INSTALLED)  ## Run the tests, which download nothing
+	$(PYTEST) --numprocesses auto --dist loadfile
 
-test-cuda: $(INSTALLED)  ## Compile every CUDA kernel with NVRTC, and run ONNX's node cases on the emulated GPU
-	$(BIN)/python -m pytest -m slow tests/cuda
+test-slow: $(INSTALLED)  ## Run the longer ones: other instruction sets, NVRTC, ONNX's node cases on the emulated GPU
+	$(PYTEST) --numprocesses auto -m slow
 
 test-gpu:  ## Test the CUDA back end on a real GPU, with no network
 	PYTHONPATH=server:client:$$PYTHONPATH $(GPU_PYTHON) -m tests.cuda.on_gpu
@@ -42,10 +44,10 @@ bench-gpu:  ## Compare speed with PyTorch on a real GPU, with no network
 	PYTHONPATH=server:client:$$PYTHONPATH $(GPU_PYTHON) -m benchmarks.gpu
 
 test-models: $(INSTALLED)  ## Run the tests that download real networks and install the package afresh
-	$(BIN)/python -m pytest -m models
+	$(PYTEST) -m models
 
 test-deploy: $(INSTALLED)  ## Check deploy/ and other people's clients, installing the outside programs that it takes
-	$(BIN)/python -m pytest -m deploy tests/deploy
+	$(PYTEST) -m deploy tests/deploy
 
 lint: $(INSTALLED)  ## Check style, types, import order, the wire contract, its stubs and the page of operators
 	$(BIN)/ruff check .

@@ -36,7 +36,8 @@ def on_cpu(target):
 def cpu_loaders():
     """One for each vector width that this machine can run."""
     narrower = [target for target in TARGETS if target.runs_here and target.name != host().name]
-    return [pytest.param(on_cpu(target), id=target.name) for target in (host(), *narrower)]
+    marks = {"SSE4.1": [pytest.mark.slow] if host().name != "SSE4.1" else []}
+    return [pytest.param(on_cpu(each), id=each.name, marks=marks.get(each.name, [])) for each in (host(), *narrower)]
 
 
 def reference(model):

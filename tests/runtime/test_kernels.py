@@ -50,6 +50,7 @@ def test_random_graph(seed):
     check_against_reference(network, model, requests)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", [each for each in TARGETS if not each.runs_here], ids=lambda target: target.name)
 def test_other_instruction_sets_compile(target):
     objects = [compile_object(runner_source(target), target)]

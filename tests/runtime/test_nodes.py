@@ -48,8 +48,7 @@ def parameters():
             reason = expected_failure(case, backends)
             marks = [pytest.mark.xfail(reason=reason, strict=True, raises=(inferloom.Error, AssertionError))]
             marks = marks if reason else []
-            # These mostly repeat the function body that the plain case runs, so they wait for `make test-models`.
-            marks += [pytest.mark.models] if backends == "reference" and "_expanded" in name else []
+            marks += [pytest.mark.slow] if backends == "reference" else []
             yield pytest.param(case, backends, id=f"{backends}-{name}", marks=marks)
 
 

@@ -205,6 +205,7 @@ def use_a_chain(length):
     assert len(y.to_onnx().graph.node) == length
 
 
+@pytest.mark.slow
 def test_a_chain_of_ten_thousand_needs_no_deep_recursion():
     assert sys.getrecursionlimit() < 10_000
     use_a_chain(10_000)

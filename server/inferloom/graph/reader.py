@@ -13,7 +13,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from inferloom.errors import InvalidArgumentError, InvalidModelError, NotFoundError, UnsupportedError
-from inferloom.graph.layers import all_graphs, forget_layers, name_everything
+from inferloom.graph.layers import all_graphs, forget_layers, name_everything, tensors_by_name
 from inferloom.graph.outline import outline
 from inferloom.graph.snapshot import Snapshot
 from inferloom.graph.weights import LFS_POINTER, decoded, load_attributes, load_weights
@@ -161,6 +161,12 @@ def _check(model: ir.Model) -> None:
     for value in graph.inputs:
         if value.type is None or (isinstance(value.type, ir.TensorType) and value.dtype == ir.DataType.UNDEFINED):
             raise InvalidModelError(f"input {value.name!r} has no type")
+    for inner in (each for root in (graph, *(f.graph for f in model.functions.values())) for each in all_graphs(root)):
+        # protobuf hands over bytes in place of a string that is not UTF-8.
+        texts = [*inner.opset_imports, *tensors_by_name(inner)]
+        texts += [text for node in inner for text in (node.name, node.domain, node.op_type, *node.attributes)]
+        if (damaged := next((text for text in texts if isinstance(text, bytes)), None)) is not None:
+            raise InvalidModelError(f"the file is damaged: the name {damaged!r} is not UTF-8")
     for inner in all_graphs(graph):
         for used in (*(value for node in inner for value in node.inputs), *inner.outputs):
             if used is not None and not (used.producer() or used.is_graph_input() or used.is_initializer()):
