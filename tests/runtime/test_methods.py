@@ -9,9 +9,20 @@ import numpy as np
 import onnxruntime
 import pytest
 
+from inferloom.backends.cpu import backend
+from inferloom.backends.cpu.overwriting import overwritten
 from inferloom.backends.cpu.target import TARGETS, host
 from tests.runtime.case import IMAGES, ROWS, Case
-from tests.runtime.harness import assert_close, assert_compiled, build, check_against_reference, on_cpu, reference
+from tests.runtime.harness import (
+    assert_close,
+    assert_compiled,
+    build,
+    check_against_reference,
+    on_cpu,
+    random_feeds,
+    reference,
+)
+from tests.runtime.kernel_cases import CASES
 
 PLAIN = [target for target in TARGETS if target.runs_here]
 EXTENDED = [target.extended("avxvnni" if target.vector_bits == 256 else "avx512vnni") for target in TARGETS[:2]]
@@ -44,6 +55,36 @@ def test_winograd(target, case):
     network = on_cpu(target)(case.model)
     assert kernels(network)[-1] == "Conv+Relu (Winograd)"
     check_against_reference(network, case.model, case.requests)
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if case.name.startswith(("product", "conv"))][::3], ids=by_name
+)
+def test_the_shape_of_tile_that_this_processor_does_not_use(case):
+    other = replace(host(), wants_tall_tiles=not host().wants_tall_tiles)
+    check_against_reference(on_cpu(other)(case.model), case.model, case.requests)
+
+
+@pytest.mark.parametrize(
+    ("body", "count"),
+    [
+        ("p = MatMul(s, w); t = Add(p, r); y = Softmax(t)", 1),
+        ("p = MatMul(s, w); t = Add(p, r); q = MatMul(x, w); u = Add(q, t); y = Softmax(u)", 2),
+        ("p = MatMul(r, w); t = Add(p, r); y = Softmax(t)", 0),
+        ("p = MatMul(s, w); t = Add(p, r); y = MatMul(t, r)", 0),
+        ("p = MatMul(s, w); f = Transpose(r); t = Add(p, f); u = Add(t, r); y = Softmax(u)", 0),
+        ("p = MatMul(s, w); t = Add(p, x); y = Softmax(t)", 0),
+    ],
+)
+def test_a_result_overwrites_only_a_residual_that_nothing_else_reads(monkeypatch, body, count):
+    found = {}
+    monkeypatch.setattr(backend, "overwritten", lambda *given: found.update(overwritten(*given)) or found)
+    given = {"x": "float[70,70]"}
+    model = build(
+        f"r = Softmax(x); s = LogSoftmax(x); {body}", given, {"w": np.float32(RANDOM.normal(0, 0.03, (70, 70)))}
+    )
+    check_against_reference(on_cpu(host())(model), model, [random_feeds(given, {}, seed) for seed in (0, 1)])
+    assert len(found) == count
 
 
 PAIRED = [

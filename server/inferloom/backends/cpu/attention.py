@@ -145,7 +145,7 @@ class _Attention(Generator):
         for key in self.code.range(0, length, tiles.widest):
             panel = self._keys.at(key * self._depth, F32)
             vectors = divide_up(self.code.minimum(length - key, tiles.widest), self._lanes)
-            for first, rows in row_tiles(self.code, height):
+            for first, rows in row_tiles(tiles, height):
                 a, scores = (
                     (self._query_rows.at(row + first), 1, 1, 0, self._steps),
                     self._scores.at(first * _SCORE_STEP + key, F32),
@@ -203,7 +203,7 @@ class _Attention(Generator):
         tiles, width, step = self._tiles, self._width, self._tiles.panel_width(self._channels)
         for channel in self.code.range(0, width, step):
             values, vectors = self._values.at(channel, F32), self.code.minimum(width - channel, step) // self._lanes
-            for first, rows in row_tiles(self.code, height):
+            for first, rows in row_tiles(tiles, height):
                 sums = self._sums.at((row + first) * width + channel, F32)
                 a = (self._score_rows.at(first), 1, 1, 0, length)
                 operands = Operands(*a, values, width, sums, width, resumes.to(I64), values, 0)

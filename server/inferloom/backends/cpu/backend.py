@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -18,6 +18,7 @@ from inferloom.backends.cpu.compiler import Library, cached_object, compile_obje
 from inferloom.backends.cpu.loops import loop_kernel, sweep_kernel
 from inferloom.backends.cpu.memory import Memory, Weights
 from inferloom.backends.cpu.methods import BFLOAT16, product_kernels
+from inferloom.backends.cpu.overwriting import overwritten
 from inferloom.backends.cpu.pool import the_pool
 from inferloom.backends.cpu.stage import Call, Compiled, CpuStage, Resources
 from inferloom.backends.cpu.target import Target, host, usable_cores
@@ -26,7 +27,7 @@ from inferloom.backends.lowering import Program
 from inferloom.backends.lowering.binding import Address, Argument
 from inferloom.backends.lowering.launches import Attention, Launch, Product, Sweep
 from inferloom.backends.lowering.terms import BOOL, FLOAT32, Check, Constant, working_type
-from inferloom.backends.lowering.views import View
+from inferloom.backends.lowering.views import Buffer, View
 from inferloom.graph.facts import fact
 
 _log = logging.getLogger(__name__)
@@ -70,10 +71,12 @@ class CpuBackend(Backend):
     def compile(self, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], progress: Progress) -> Stage:
         program = lowering.lower(nodes, outputs, self._operand_type)
         compiled = Compiled(Program([], program.inputs, program.outputs))
+        rows = []
         for done, launch in enumerate(program.launches):
             progress("compiling", done, len(program.launches))
             *preparing, last = self._kernels(launch)
             last.cost = launch.cost
+            rows.append([argument for kernel in (*preparing, last) for argument in kernel.row])
             for kernel in (*preparing, last):
                 name = f"{ENTRY}_{hashlib.sha256(kernel.source.encode()).hexdigest()[:32]}"
                 if name not in compiled.objects:
@@ -81,6 +84,9 @@ class CpuBackend(Backend):
                     compiled.objects[name] = cached_object(source, self._target, self._cache)
                 compiled.steps.append(Step(self.name, launch.layers, kernel.name))
                 compiled.calls.append(Call(name, [_portable(each) for each in kernel.row], kernel.cost))
+        places = overwritten(program, rows)
+        for call in compiled.calls:
+            call.row[:] = [_moved(each, places) for each in call.row]
         stage = self.stage_of(compiled)
         self._cache.trim()
         progress("compiling", len(program.launches), len(program.launches))
@@ -134,6 +140,12 @@ class CpuBackend(Backend):
             entries = [library.address(name) for name in tiles.names()]
             _loaded_tiles.setdefault(tiles, (library, View.of(np.array(entries, np.int64), tiles)))
         return Address(_loaded_tiles[tiles][1].buffer)
+
+
+def _moved(argument: Argument | Check | Tiles, places: Mapping[Buffer, Buffer]) -> Argument | Check | Tiles:
+    if isinstance(argument, Address) and argument.buffer in places:
+        return Address(places[argument.buffer], argument.offset)
+    return argument
 
 
 def _portable(argument: Argument | Check) -> Argument | Check | Tiles:

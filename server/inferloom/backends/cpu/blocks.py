@@ -7,7 +7,7 @@ from inferloom.backends.cpu.abi import Generator, Request
 from inferloom.backends.cpu.builder import POINTER, Integer, Value, divide_up
 from inferloom.backends.cpu.elements import Place
 from inferloom.backends.cpu.functions import stored_type, type_of
-from inferloom.backends.cpu.tiles import ROWS, Tiles
+from inferloom.backends.cpu.tiles import Tiles
 from inferloom.backends.lowering.binding import Address
 from inferloom.backends.lowering.launches import Launch, Product
 from inferloom.backends.lowering.terms import INDEX, Load, load, walk
@@ -45,9 +45,9 @@ class Blocked(Generator):
 
     def _batch_blocks(self, panels: Integer) -> Iterator[tuple[Value, Value, Value]]:
         """This task's share of the rows of the whole batch, a unit each, as (row count, first panel, last panel)."""
-        code, total = self.code, self.units
-        enough = code.minimum(divide_up(self.tasks, panels), divide_up(total, ROWS))
-        height = divide_up(divide_up(total, code.maximum(divide_up(total, self._block), enough)), ROWS) * ROWS
+        code, total, rows = self.code, self.units, self._tiles.rows
+        enough = code.minimum(divide_up(self.tasks, panels), divide_up(total, rows))
+        height = divide_up(divide_up(total, code.maximum(divide_up(total, self._block), enough)), rows) * rows
         for block, first, last in self.runs(*self.share(divide_up(total, height) * panels), panels):
             count = code.variable(0)
             for request, low, high in self.spans(block * height, (block + 1) * height):
@@ -68,8 +68,8 @@ class Blocked(Generator):
         position = {axis: record.at(1 + number).load() for number, axis in enumerate(self._rows)}
         return Place(self.code, self.request(record.load(POINTER)), self._tiles.lanes).at(position)
 
-    def _store_row(self, row: Place, sums: Value, first_column: Value, used: Value) -> None:
-        """The launch's term for one row of one panel. Memory is far away, so the next panel's part is sent for."""
+    def _store_row(self, row: Place, sums: Value, first_column: Value, used: Value, is_part: bool = True) -> None:
+        """The launch's term for one row. If that is one panel's part of it, the next panel's is sent for."""
         product, vector = self._product, type_of(self._tiles.dtype).by(self._tiles.lanes)
         streams = [
             term
@@ -85,6 +85,6 @@ class Blocked(Generator):
             place = piece.at(
                 {product.column: first_column + index}, {product.result: sums.at(index, vector).load(vector)}
             )
-            for stream in streams:
+            for stream in streams if is_part else ():
                 place.address(stream).at(self._width, stored_type(stream.buffer.dtype)).prefetch(2)
             place.store(self._destination, self._launch.term)

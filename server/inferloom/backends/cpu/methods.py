@@ -34,7 +34,7 @@ def product_kernels(
     assert isinstance(product, Product)
     choice = _Choice(launch, product, target, weights)
     if m := patch_size(product):
-        tiles, depth = Tiles(target, product.b.dtype), (m + 2) ** 2 * _static(product.depth)
+        tiles, depth = Tiles.streaming(target, product.b.dtype), (m + 2) ** 2 * _static(product.depth)
         panels = packed_weights(weights, product, tiles, depth, lambda: transformed_filters(product, m), m)
         yield winograd_kernel(
             Multiplication(launch, tiles, panels, product.depth, choice.zeros(tiles.dtype)), table(tiles), m
@@ -75,7 +75,7 @@ class _Choice:
         product = self._product
         if product.a.buffer.dtype == BFLOAT16 and self._fits_words(2):
             return self._in_words(product, Method.HALVES, lambda: product.b.array().astype(BFLOAT16), BFLOAT16)
-        tiles = Tiles(self._target, product.b.dtype)
+        tiles = Tiles.streaming(self._target, product.b.dtype)
         return self._plain(replace(product, a=self._converted(tiles.dtype, lambda x: x)), tiles)
 
     def of_integers(self, a_zero: Term, b_zero: View) -> Multiplication:
@@ -87,7 +87,7 @@ class _Choice:
                 Launch(self._launch.layers, "centre", centred, (load(b).to(INT32) - load(b_zero).to(INT32)).to(_INT16))
             )
             a = self._converted(INT32, lambda x: x.to(INT32) - a_zero)
-            return self._plain(replace(product, a=a, b=centred), Tiles(self._target, _INT16))
+            return self._plain(replace(product, a=a, b=centred), Tiles.streaming(self._target, _INT16))
 
         centred_weights = b.array().astype(np.int16) - b_zero.array()
         recipe = key_of(b_zero)
@@ -98,9 +98,8 @@ class _Choice:
             a = self._converted(_INT16, lambda x: x.to(INT32) - a_zero)
             return self._in_words(replace(product, a=a), Method.SHORTS, lambda: centred_weights, _INT16, recipe)
         a = self._converted(INT32, lambda x: x.to(INT32) - a_zero)
-        return self._plain(
-            replace(product, a=a, b=View.of(centred_weights, (key_of(b), recipe))), Tiles(self._target, _INT16)
-        )
+        centred = View.of(centred_weights, (key_of(b), recipe))
+        return self._plain(replace(product, a=a, b=centred), Tiles.streaming(self._target, _INT16))
 
     def _fits_words(self, per_word: int) -> bool:
         return is_weights(self._product.b) and _static(self._product.depth) % per_word == 0
@@ -132,7 +131,7 @@ class _Choice:
         self, product: Product, method: Method, elements: Callable[[], np.ndarray], dtype: np.dtype, recipe: Any = None
     ) -> Multiplication:
         per_word, depth = WORD.itemsize // dtype.itemsize, _static(product.depth)
-        words, tiles = -(-depth // per_word), Tiles(self._target, WORD, method)
+        words, tiles = -(-depth // per_word), Tiles.streaming(self._target, WORD, method)
 
         def matrices() -> np.ndarray:
             b = elements()

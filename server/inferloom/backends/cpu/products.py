@@ -8,6 +8,9 @@
                     multiply, prefetching the next slab
                     after the last slab: the launch's term, and the store
 
+Small weights stay in the cache anyway. Then a tile of rows goes through all the panels, prefetching its results' place,
+and each row is stored whole.
+
 Where B is the same for all, the rows of a whole batch make one tall matrix. Otherwise a block stays inside one matrix
 of one request.
 """
@@ -17,18 +20,20 @@ from collections.abc import Iterator
 
 from inferloom.backends.cpu.abi import Kernel, Request
 from inferloom.backends.cpu.blocks import Blocked, Multiplication
-from inferloom.backends.cpu.builder import I64, Integer, Value, divide_up
+from inferloom.backends.cpu.builder import BYTE, I64, Integer, Value, divide_up
 from inferloom.backends.cpu.elements import Place
 from inferloom.backends.cpu.functions import stored_type, type_of
-from inferloom.backends.cpu.tiles import ROWS, Operands, prefetching_tiles
+from inferloom.backends.cpu.tiles import LINE_BYTES, Operands, prefetching_tiles, row_tiles
 from inferloom.backends.lowering.binding import Address
 from inferloom.backends.lowering.launches import Product
 from inferloom.backends.lowering.terms import INDEX, load, merged
 from inferloom.graph import sizes
 
-_SLAB_DEPTH = 768
+# The depth of a slab and the rows of a tall block, by whether the tiles are tall. Blocks hold whole tiles.
+_SLAB_DEPTH, _TALL_BLOCK = {False: 768, True: 384}, {False: 240, True: 104}
 # Large weights are read once per block, so blocks are tall. With small ones, a low block keeps its rows in the cache.
-_TALL_BLOCK, _LOW_BLOCK, _SMALL_WEIGHTS = 40 * ROWS, 8 * ROWS, 2**16
+_LOW_BLOCK, _SMALL_WEIGHTS = 48, 2**16
+_LONGEST_WHOLE_ROW = 2048
 # With fewer rows than this, the time goes to reading the weights.
 _FEWEST_ROWS = 8
 
@@ -51,14 +56,20 @@ class _Product(Blocked):
         self._matrix_rows = sizes.product(size for axis, size in rows.items() if axis >= batch)
         self._matrices = sizes.product(shape[:batch])
         self._weights = self._groups * product.b.shape[-1] * self._taps * given.depth
-        block = _LOW_BLOCK if sizes.typical(self._weights) <= _SMALL_WEIGHTS else _TALL_BLOCK
+        block = _LOW_BLOCK if sizes.typical(self._weights) <= _SMALL_WEIGHTS else _TALL_BLOCK[given.tiles.is_tall]
         super().__init__(given, table, merged(rows, [launch.term, load(launch.target), product.a, self._b]), block)
         self._pointers = self.scratch(block * self._taps, INDEX)
-        self._sums = self.scratch(block * self._width, given.tiles.dtype)
+        self._whole_row = sizes.typical(self._group_panels) * self._width
+        is_small = isinstance(self._weights, int) and 0 < self._weights <= _SMALL_WEIGHTS
+        self._is_small = is_small and self._groups == 1 and self._whole_row <= _LONGEST_WHOLE_ROW
+        held = given.tiles.rows * self._whole_row if self._is_small else block * self._width
+        self._sums = self.scratch(held, given.tiles.dtype)
 
     def write(self) -> Kernel:
         for request, count, b, first, last in self._shared_blocks() if self._is_shared else self._own_blocks():
-            for panel in self.code.range(first, last):
+            if self._is_small:
+                self._multiply_small(request, count, b, first, last)
+            for panel in () if self._is_small else self.code.range(first, last):
                 self._multiply(request, count, b, panel)
         rows, panels = self._matrices * self._matrix_rows, self._groups * self._group_panels
         blocks = self._matrices * sizes.ceiling_divide(self._matrix_rows, self._block)
@@ -93,6 +104,25 @@ class _Product(Blocked):
             pointer.value.store(address)
             pointer.value = pointer.value.at(1)
 
+    def _multiply_small(self, request: Request, count: Value, b: Value, first: Value, last: Value) -> None:
+        code, tiles, width, scalar = self.code, self._tiles, self._width, type_of(self._tiles.dtype)
+        depth, columns, step = request.size(self._given.depth), request.size(self._columns), self._whole_row
+        panel_bytes = tiles.rows * width * self._launch.target.dtype.itemsize
+        prefetches = self._taps * tiles.prefetches(width // tiles.lanes, depth)
+        pace = min(divide_up(panel_bytes, max(prefetches, 1)), LINE_BYTES)
+        for top, height in row_tiles(tiles, count):
+            results = self._recall(top).address(self._destination)
+            for panel in code.range(first, last):
+                a = (self._pointers.at(top * self._taps), self._taps, self._taps, 0, depth)
+                slab = b.at(panel * (self._taps * depth * width), stored_type(tiles.storage))
+                sums, ahead = self._sums.at((panel - first) * width, scalar), results.at(panel * panel_bytes, BYTE)
+                vectors = divide_up(code.minimum(columns - panel * width, width), tiles.lanes)
+                operands = Operands(*a, slab, width, sums, step, 0, ahead, pace)
+                tiles.call(request.pointer(self._table), height, vectors, operands)
+            used = code.minimum(last * width, columns) - first * width
+            for row in code.range(0, height):
+                self._store_row(self._recall(top + row), self._sums.at(row * step, scalar), first * width, used, False)
+
     def _multiply(self, request: Request, count: Value, b: Value, panel: Value) -> None:
         code, tiles, width = self.code, self._tiles, self._width
         depth, columns, scalar = request.size(self._given.depth), request.size(self._columns), type_of(tiles.dtype)
@@ -104,10 +134,10 @@ class _Product(Blocked):
         vectors, table = divide_up(used, tiles.lanes), request.pointer(self._table)
 
         # A slab is some whole taps, or a part of one.
-        slab_taps, slab_depth = 1, _SLAB_DEPTH
+        slab_taps, slab_depth = 1, (most := _SLAB_DEPTH[tiles.is_tall])
         if isinstance(depth, int):
-            slab_depth = _evenly(divide_up(max(depth, 1), tiles.stretch), _SLAB_DEPTH // tiles.stretch) * tiles.stretch
-            slab_taps = _evenly(self._taps, _SLAB_DEPTH // slab_depth) if slab_depth >= depth else 1
+            slab_depth = _evenly(divide_up(max(depth, 1), tiles.stretch), most // tiles.stretch) * tiles.stretch
+            slab_taps = _evenly(self._taps, most // slab_depth) if slab_depth >= depth else 1
         is_one_slab = slab_taps == self._taps and isinstance(depth, int) and depth <= slab_depth
         for tap in code.range(0, self._taps, slab_taps):
             for k in code.range(0, code.maximum(depth, 1), slab_depth):

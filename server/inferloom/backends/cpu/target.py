@@ -24,6 +24,8 @@ class Target:
     features: str = ""
     # Whether its vector adders work at full speed beside its multipliers.
     pairs: bool = False
+    # Whether its second-level cache is too slow to feed the widest tiles.
+    wants_tall_tiles: bool = False
 
     def lanes(self, bits: int = 32) -> int:
         return self.vector_bits // bits
@@ -68,7 +70,14 @@ def host() -> Target | None:
         return None
     cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
     target = target.extended(*(name for name in _EXTENSIONS.get(target.name, ()) if features.get(name)))
-    return replace(target, cpu=cpu, features=features.flatten(), pairs=cpu == "znver5" and target.vector_bits == 512)
+    is_widest = target.vector_bits == 512
+    return replace(
+        target,
+        cpu=cpu,
+        features=features.flatten(),
+        pairs=is_widest and cpu == "znver5",
+        wants_tall_tiles=is_widest and not cpu.startswith("znver"),
+    )
 
 
 def usable_cores(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:

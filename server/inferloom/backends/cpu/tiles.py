@@ -6,7 +6,7 @@
                     |  step         |
                     +---------------+
     A: pointers     +---------------+
-    row 0 ------->  | accumulators  |  up to ROWS
+    row 0 ------->  | accumulators  |  up to 6, or 8 in a tall tile
     row 5 ------->  +---------------+
 
 A is read where it lies, through one pointer per row and tap, so rows may come from any request and a convolution needs
@@ -24,8 +24,9 @@ from inferloom.backends.cpu.functions import stored_type, type_of, unpacked
 from inferloom.backends.cpu.target import Target
 from inferloom.backends.lowering.terms import FLOAT32, INT32, working_type
 
-ROWS = 6
 LINE_BYTES = 64
+# How far ahead in B a tall tile fetches into the first-level cache.
+_NEAR_BYTES = 1152
 WORD = np.dtype(np.uint32)
 _MULTIPLY_SHORTS = {512: "avx512.pmaddw.d.512", 256: "avx2.pmadd.wd", 128: "sse2.pmadd.wd"}
 
@@ -66,6 +67,17 @@ class Tiles(NamedTuple):
     target: Target
     storage: np.dtype
     method: Method = Method.PLAIN
+    # Two rows higher and a vector narrower, which reads a quarter less of B for the same work.
+    is_tall: bool = False
+
+    @staticmethod
+    def streaming(target: Target, storage: np.dtype, method: Method = Method.PLAIN) -> "Tiles":
+        """For a B that does not fit the first-level cache."""
+        return Tiles(target, storage, method, target.wants_tall_tiles)
+
+    @property
+    def rows(self) -> int:
+        return 8 if self.is_tall else 6
 
     @property
     def dtype(self) -> np.dtype:
@@ -81,7 +93,7 @@ class Tiles(NamedTuple):
     @property
     def widest(self) -> int:
         # Pairing holds two rows of B at once.
-        return self.lanes * (self.target.tile_vectors - (self.method is Method.PAIRED))
+        return self.lanes * (self.target.tile_vectors - (self.is_tall or self.method is Method.PAIRED))
 
     @property
     def stretch(self) -> int:
@@ -109,10 +121,10 @@ class Tiles(NamedTuple):
 
     def call(self, table: Value, rows: Integer, vectors: Integer, operands: Operands) -> None:
         """Call through `table`, which holds the addresses of `names`."""
-        table.function.call(table.at((vectors - 1) * ROWS + (rows - 1)).load(POINTER), None, *operands)
+        table.function.call(table.at((vectors - 1) * self.rows + (rows - 1)).load(POINTER), None, *operands)
 
     def _sizes(self) -> list[tuple[int, int]]:
-        return [(rows + 1, vectors + 1) for vectors in range(self.widest // self.lanes) for rows in range(ROWS)]
+        return [(rows + 1, vectors + 1) for vectors in range(self.widest // self.lanes) for rows in range(self.rows)]
 
 
 class _Tile:
@@ -155,6 +167,8 @@ class _Tile:
         storage, row = self._tiles.storage, self._b.value
         stored = stored_type(storage).by(self._tiles.lanes)
         self._b.value = row.at(self._given.b_step, stored)
+        for start in range(0, self._vectors * stored.lanes * storage.itemsize * self._tiles.is_tall, LINE_BYTES):
+            row.at(_NEAR_BYTES + start, BYTE).prefetch(1)
         loaded = (row.at(v * stored.lanes, stored).load(stored) for v in range(self._vectors))
         return [unpacked(bits, storage).to(self._factor) for bits in loaded]
 
@@ -192,9 +206,9 @@ class _Tile:
         return result
 
 
-def row_tiles(code: Function, count: Value) -> Iterator[tuple[Value, Value]]:
+def row_tiles(kind: Tiles, count: Value) -> Iterator[tuple[Value, Value]]:
     """`count` > 0 rows as (first, height) of the fewest tiles, as equal as can be, since a low tile is slow."""
-    tiles = divide_up(count, ROWS)
+    code, tiles = count.function, divide_up(count, kind.rows)
     low, taller = count // tiles, count % tiles
     for tile in code.range(0, tiles):
         yield tile * low + code.minimum(tile, taller), low + (tile < taller).to(I64)
@@ -207,8 +221,8 @@ def prefetching_tiles(
     code = count.function
     slab_bytes = taps * depth * (width * tiles.storage.itemsize)
     prefetches = taps * tiles.prefetches(vectors, depth)
-    pace = code.minimum(divide_up(slab_bytes, prefetches * divide_up(count, ROWS) + 1), LINE_BYTES)
+    pace = code.minimum(divide_up(slab_bytes, prefetches * divide_up(count, tiles.rows) + 1), LINE_BYTES)
     ahead = code.variable(slab.at(slab_bytes, BYTE))
-    for row, height in row_tiles(code, count):
+    for row, height in row_tiles(tiles, count):
         yield row, height, ahead.value, pace
         ahead.value = ahead.value.at(pace * prefetches, BYTE)

@@ -22,7 +22,7 @@ from inferloom.backends.cpu.blocks import Blocked, Multiplication
 from inferloom.backends.cpu.builder import F32, POINTER, Integer, Value, divide_up
 from inferloom.backends.cpu.elements import Place
 from inferloom.backends.cpu.packing import is_weights
-from inferloom.backends.cpu.tiles import ROWS, Operands, prefetching_tiles
+from inferloom.backends.cpu.tiles import Operands, prefetching_tiles
 from inferloom.backends.lowering.binding import Address
 from inferloom.backends.lowering.launches import Product
 from inferloom.backends.lowering.terms import FLOAT32, INDEX, load
@@ -33,7 +33,8 @@ _POINTS = {2: (0, 1, -1), 4: (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)}
 # The filters grow by (m + 2)^2 / 9, so the number of them, channels by filters, is bounded.
 _MOST_FILTERS = {2: 2**19, 4: 2**17}
 _FEWEST_CHANNELS, _MOST_CHANNELS = 24, 1024
-_BLOCK = 4 * ROWS
+# Whole tiles, tall or not.
+_BLOCK = 24
 # Reading a weight from memory takes as long as this many multiply-adds, and so does transforming one value.
 _WEIGHT_COST, _TRANSFORM_COST = 16, 12
 # Networks halve an image as they double its channels. This is about the product of the two.

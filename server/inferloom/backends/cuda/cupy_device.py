@@ -139,7 +139,7 @@ class CupyDevice(Device):
             block = _Owned(self.number, cuda.PinnedMemory(size))
         buffer = (ctypes.c_uint8 * size).from_address(block.held.ptr)
         buffer.owner = block  # type: ignore[attr-defined]
-        return np.frombuffer(buffer, np.uint8)
+        return np.frombuffer(memoryview(buffer), np.uint8)
 
     def load(self, codes: Sequence[Code], cache: KernelCache) -> list[object]:
         functions: list[object] = []
