@@ -69,7 +69,7 @@ def test_the_shape_of_tile_that_this_processor_does_not_use(case):
     ("body", "count"),
     [
         ("p = MatMul(s, w); t = Add(p, r); y = Softmax(t)", 1),
-        ("p = MatMul(s, w); t = Add(p, r); q = MatMul(x, w); u = Add(q, t); y = Softmax(u)", 2),
+        ("p = MatMul(s, w); t = Add(p, r); v = LogSoftmax(t); q = MatMul(v, w); u = Add(q, t); y = Softmax(u)", 2),
         ("p = MatMul(r, w); t = Add(p, r); y = Softmax(t)", 0),
         ("p = MatMul(s, w); t = Add(p, r); y = MatMul(t, r)", 0),
         ("p = MatMul(s, w); f = Transpose(r); t = Add(p, f); u = Add(t, r); y = Softmax(u)", 0),
