@@ -43,6 +43,9 @@ class GuardedMemory(Memory):
     def result(self, shape, dtype):
         return self._block(int(np.prod(shape)) * dtype.itemsize).view(dtype).reshape(shape)
 
+    def fixed(self, forms):
+        return None
+
     @contextlib.contextmanager
     def arena(self, sizes):
         self._at_end, self._margins = next(self._sides), []

@@ -194,8 +194,19 @@ def test_an_input_at_any_address_gives_the_same_bits():
     ],
 )
 def test_a_run_is_brief_only_if_its_shapes_show_it(body, count, is_brief):
-    request = Engine(build(body, {"x": "float[n]"}), Options(("cpu", "reference"))).request({"x": np.ones(count, "f")})
-    assert request.plan.is_brief(request.feeds) == is_brief
+    engine = Engine(build(body, {"x": "float[n]"}), Options(("cpu", "reference")))
+    assert (engine.run_if_brief({"x": np.ones(count, "f")}) is not None) == is_brief
+
+
+def test_brief_runs_share_nothing_and_recover_from_a_failure():
+    model = build("g = Gather(w, i); y = Softmax(g); z = Neg(i)", {"i": "int64[n]"}, {"w": "float[9,5]"})
+    network, requests = inferloom.load(model), [{"i": np.arange(count % 9 + 1)[::-1]} for count in range(300)]
+    with ThreadPoolExecutor(4) as threads:
+        for results, expected in zip(threads.map(network.run, requests), network.run_batch(requests), strict=True):
+            assert_same_bits(results, expected)
+    with pytest.raises(inferloom.Error, match="index 9 is out of range"):
+        network.run({"i": [9]})
+    assert {name: array.tolist() for name, array in network.run({"i": [3]}, ["z"]).items()} == {"z": [-3]}
 
 
 def test_results_belong_to_the_caller():

@@ -70,7 +70,7 @@ def main():
 
     Engine.__init__, Engine.run, Engine._build = gated_build, gated_run, gated_plan
     # Behind the gate, any run may be long.
-    Plan.is_brief = lambda plan, feeds: False
+    Plan.shortcut = lambda plan, feeds: None
     cli.main()
 
 

@@ -6,7 +6,7 @@ import ctypes
 import pickle
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -60,6 +60,10 @@ class Frame:
         self.timings: list[Timing] | None = None
 
 
+Shortcut = Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray] | None]
+"""From inputs to outputs, waiting for nothing. None asks for an ordinary run, which also tells what has failed."""
+
+
 class Stage(ABC):
     """A part of a plan whose sizes are all known when it starts.
 
@@ -79,9 +83,9 @@ class Stage(ABC):
         """The arrays that it keeps for itself."""
         return []
 
-    def is_brief(self, known: Known) -> bool:
-        """Whether a request of these sizes is sure to take about 0.1 ms at most, and to wait for nothing."""
-        return False
+    def shortcut(self, frame: Frame, fed: Collection[str]) -> Shortcut | None:
+        """For requests like `frame`, if they are sure to take about 0.1 ms at most. Only what is `fed` may differ."""
+        return None
 
     @abstractmethod
     def run(self, frames: Sequence[Frame]) -> None: ...

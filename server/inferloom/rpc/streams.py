@@ -37,6 +37,8 @@ class Streams:
             async for buffer in buffers:
                 count, size = count + 1, size + len(buffer)
                 replies.put_nowait((tasks.create_task(answer(buffer, metadata, context.time_remaining())), len(buffer)))
+                # A brief request is then answered before the next read is set up.
+                await asyncio.sleep(0)
                 while count >= self._window or size >= self._window_bytes:
                     answered.clear()
                     await answered.wait()

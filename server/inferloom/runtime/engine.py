@@ -4,14 +4,14 @@ import contextlib
 import fnmatch
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from inferloom.backends.base import Cancellation, Frame, Progress, Step
+from inferloom.backends.base import Cancellation, Frame, Progress, Shortcut, Step
 from inferloom.errors import Error, InvalidArgumentError, ResourceExhaustedError, UnsupportedError
 from inferloom.graph.limits import check_size
 from inferloom.graph.reader import Source, read
@@ -30,7 +30,7 @@ from inferloom.runtime.view import ModelView
 from inferloom_client.descriptors import Description, MemoryPlacement, TensorDescriptor
 from inferloom_client.steps import Fusion, Timing
 
-_MOST_VARIANTS = 8
+_MOST_VARIANTS, _MOST_SHORTCUTS = 8, 256
 # A smaller network is built about as fast as it is read.
 _FEWEST_STORED_LAYERS = 16
 _MOST_PROFILED_RUNS = 1000
@@ -76,6 +76,7 @@ class Engine:
         self.name, self.options = name or "", options
         self._prefix = f"{name}: " if name else ""
         self._variants: OrderedDict[PlanKey, Plan] = OrderedDict()
+        self._shortcuts: dict[Hashable, Shortcut | None] = {}
         self._finding = threading.Lock()
         # Held while a plan is built. Nothing that already has its plan waits for it.
         self.building = threading.Lock()
@@ -158,6 +159,21 @@ class Engine:
         request = Request(feeds, outputs or self.output_names, key)
         request.plan = self._find(key)
         return request
+
+    def run_if_brief(
+        self, feeds: Mapping[str, np.ndarray], outputs: Sequence[str] | None = None
+    ) -> dict[str, np.ndarray] | None:
+        """The results, if the shapes show that they take next to no time. Otherwise, or if it fails, None."""
+        form = (*[(name, array.dtype, array.shape) for name, array in feeds.items()], *(outputs or ()))
+        try:
+            shortcut = self._shortcuts[form]
+        except KeyError:
+            shortcut = self._plan.shortcut(feeds) if self.request(feeds, outputs).plan is self._plan else None
+            if len(self._shortcuts) >= _MOST_SHORTCUTS:
+                self._shortcuts.clear()
+            self._shortcuts[form] = shortcut
+        results = shortcut(feeds) if shortcut else None
+        return results and {name: results[name] for name in outputs or self._key.outputs}
 
     def prepare(self, request: Request) -> None:
         """Build the plan of a request that has none, which `run` would otherwise do while the others wait."""

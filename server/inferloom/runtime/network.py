@@ -107,7 +107,10 @@ class Network(LayerGraph):
 
     def run(self, feeds: Mapping[str, object], outputs: Sequence[str] | None = None) -> dict[str, np.ndarray]:
         """Compute the declared outputs, or any tensors named in `outputs`. The results are the caller's to keep."""
-        request = self._request(feeds, outputs)
+        arrays, names = self._convert(feeds), [outputs] if isinstance(outputs, str) else outputs
+        if results := self._engine.run_if_brief(arrays, names):
+            return results
+        request = self._engine.request(arrays, names)
         self._engine.run([request])
         if request.error:
             raise request.error
@@ -117,17 +120,15 @@ class Network(LayerGraph):
         self, batch: Iterable[Mapping[str, object]], outputs: Sequence[str] | None = None
     ) -> list[dict[str, np.ndarray] | Error]:
         """Run requests of any shapes in one pass. An entry is what `run` would return, or the error it would raise."""
+        names = [outputs] if isinstance(outputs, str) else outputs
         entries: list[Request | Error] = []
         for feeds in batch:
             try:
-                entries.append(self._request(feeds, outputs))
+                entries.append(self._engine.request(self._convert(feeds), names))
             except Error as error:
                 entries.append(error)
         self._engine.run([entry for entry in entries if isinstance(entry, Request)])
         return [entry if isinstance(entry, Error) else entry.error or entry.results for entry in entries]
-
-    def _request(self, feeds: Mapping[str, object], outputs: Sequence[str] | None) -> Request:
-        return self._engine.request(self._convert(feeds), [outputs] if isinstance(outputs, str) else outputs)
 
     def _convert(self, feeds: Mapping[str, object]) -> dict[str, np.ndarray]:
         with self._engine.naming_errors():

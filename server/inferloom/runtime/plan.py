@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from inferloom.backends.base import Cancellation, Frame, Progress, Stage, Step
+from inferloom.backends.base import Cancellation, Frame, Progress, Shortcut, Stage, Step
 from inferloom.errors import CancelledError
 from inferloom.graph import sizes
 from inferloom.graph.facts import Fact, fact
@@ -18,8 +18,6 @@ from inferloom.passes.fold_sizes import holds_sizes
 from inferloom.runtime.checkpoint import Checkpoint
 from inferloom.runtime.control_flow import control_flow_stage
 from inferloom.runtime.placement import Preferences, Run, place
-
-_REMEMBERED = 1024
 
 
 class _Leg(NamedTuple):
@@ -86,9 +84,8 @@ class Plan:
             self._entry is not None
             and [leg.checkpoint for leg in self._legs] == [None]
             and not any(fact(value).is_read for value in graph.inputs)
-            and not any(name in given for name in self.outputs)
+            and set(stages[0].outputs) == set(self.outputs)
         )
-        self._briefness: dict[tuple[tuple[int, ...], ...], bool] = {}
         self._given_outputs = [(name, given[name]) for name in self.outputs if name in given]
         self.gpu_tensors = {name for stage in stages if stage.is_on_gpu for name in (*stage.inputs, *stage.outputs)}
         # Outputs that share their memory with nothing else.
@@ -99,18 +96,13 @@ class Plan:
         given = [known.constant for leg in self._legs for _, known in leg.given if known.constant is not None]
         return [*given, *(array for leg in self._legs for array in leg.stage.weights)]
 
-    def is_brief(self, feeds: Mapping[str, np.ndarray]) -> bool:
-        """Whether the shapes of `feeds` alone show that they take next to no time to run."""
-        if not self._follows_shapes:
-            return False
-        shapes = tuple([feeds[name].shape for name in self.inputs])
-        if (is_brief := self._briefness.get(shapes)) is None:
-            frames = _passing([Frame(dict(feeds), Cancellation())], self._entry)
-            is_brief = bool(frames) and self._legs[0].stage.is_brief(frames[0].sizes)
-            if len(self._briefness) >= _REMEMBERED:
-                self._briefness.clear()
-            self._briefness[shapes] = is_brief
-        return is_brief
+    def shortcut(self, feeds: Mapping[str, np.ndarray]) -> Shortcut | None:
+        """For inputs of these shapes, if the shapes alone show that they take next to no time to run."""
+        frames = _passing([Frame(dict(feeds), Cancellation())], self._entry) if self._follows_shapes else []
+        if not frames:
+            return None
+        _provide(frames, self._legs[0].given)
+        return self._legs[0].stage.shortcut(frames[0], feeds)
 
     def run(self, frames: Sequence[Frame]) -> None:
         """Take the frames through the stages together. Each ends with its outputs or with an error."""

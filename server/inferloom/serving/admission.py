@@ -1,9 +1,9 @@
 """The room for requests in the server, and the record of how each ended. Lives on the event loop."""
 
 import logging
-import os
+import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -24,15 +24,34 @@ class RequestLimits:
     max_streams: int
 
 
-@dataclass(slots=True)
 class Record:
-    """What is known of a request so far."""
+    """What is known of a request so far. As a context, it counts and logs the request by how the block ends."""
 
-    id: str
     model: Model | None = None
-    request_bytes: int = 0
-    response_bytes: int = 0
-    shared_bytes: int = 0
+    request_bytes = response_bytes = shared_bytes = 0
+
+    def __init__(self, id: str, finish: Callable[["Record", str, str, float], None]) -> None:
+        self.id, self._finish, self._start = id, finish, time.perf_counter()
+
+    def __enter__(self) -> "Record":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            return self._finish(self, "ok", "", time.perf_counter() - self._start)
+        reason = str(error) if isinstance(error, Error) else type(error).__name__
+        self._finish(self, outcome_of(error), reason, time.perf_counter() - self._start)
+
+
+class _Room:
+    def __init__(self, admission: "Admission", size: int) -> None:
+        self._admission, self._size = admission, size
+
+    def __enter__(self) -> None:
+        self._admission._bytes += self._size
+
+    def __exit__(self, *error: object) -> None:
+        self._admission._bytes -= self._size
 
 
 class Admission:
@@ -47,9 +66,8 @@ class Admission:
         metrics.queued_bytes.set_function(lambda: self._bytes)
         metrics.open_streams.set_function(lambda: self._streams)
 
-    @contextmanager
-    def holding(self, size: int) -> Iterator[None]:
-        """Room for a request of `size` bytes."""
+    def holding(self, size: int) -> _Room:
+        """Room for a request of `size` bytes, for a `with` block."""
         limits = self.limits
         for flag, limit in (("message", limits.max_message_bytes), ("queued", limits.max_queued_bytes)):
             if size > limit:
@@ -59,11 +77,7 @@ class Admission:
                 f"the server holds {self._bytes} bytes of requests and has no room for {size} more "
                 f"(--max-queued-bytes is {limits.max_queued_bytes}); try again later"
             )
-        self._bytes += size
-        try:
-            yield
-        finally:
-            self._bytes -= size
+        return _Room(self, size)
 
     @contextmanager
     def streaming(self) -> Iterator[None]:
@@ -75,17 +89,8 @@ class Admission:
         finally:
             self._streams -= 1
 
-    @contextmanager
-    def recording(self, request_id: str) -> Iterator[Record]:
-        """Counts and logs the request that the block handles, by the way that the block ends."""
-        record, start = Record(request_id or os.urandom(8).hex()), time.perf_counter()
-        try:
-            yield record
-        except BaseException as error:
-            reason = str(error) if isinstance(error, Error) else type(error).__name__
-            self._finish(record, outcome_of(error), reason, time.perf_counter() - start)
-            raise
-        self._finish(record, "ok", "", time.perf_counter() - start)
+    def recording(self, request_id: str) -> Record:
+        return Record(request_id or f"{random.getrandbits(64):016x}", self._finish)
 
     def _finish(self, record: Record, outcome: str, reason: str, seconds: float) -> None:
         model = record.model

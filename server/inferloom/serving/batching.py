@@ -69,13 +69,9 @@ class BatchQueue(Generic[_Request]):
         for thread in self._threads:
             thread.start()
 
-    def run_if_idle(self, request: _Request, deadline: float) -> bool:
-        """Runs it on the event loop, for a request that takes less time than handing it to a thread and back."""
-        if self._unfinished or self._closed or (start := time.monotonic()) >= deadline:
-            return False
-        self._run_batch([request])
-        self._metrics.record_batch([0.0], time.monotonic() - start)
-        return True
+    @property
+    def is_idle(self) -> bool:
+        return not (self._unfinished or self._closed)
 
     async def run(
         self, request: _Request, elements: int, priority: int, deadline: float, patience: float | None

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -78,12 +79,15 @@ class Model:
         patience: float | None = None,
     ) -> dict[str, np.ndarray]:
         """Plain arrays in and out. `patience` is the most seconds that it may spend in the queue."""
+        # A brief request takes less time than handing it to a thread and back.
+        is_first = self._queue.is_idle and (start := time.monotonic()) < deadline
+        if is_first and (results := self.engine.run_if_brief(feeds, outputs)):
+            self.metrics.record_batch([0.0], time.monotonic() - start)
+            return results
         request = self.engine.request(feeds, outputs)
         if request.plan is None:
             await self._prepare(request)
-        assert request.plan
-        if not (request.plan.is_brief(feeds) and self._queue.run_if_idle(request, deadline)):
-            await self._queue.run(request, sum(array.size for array in feeds.values()), priority, deadline, patience)
+        await self._queue.run(request, sum(array.size for array in feeds.values()), priority, deadline, patience)
         if request.error:
             # Raising the request's own error would tie its tensors into a cycle with this frame.
             raise copy.copy(request.error)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import mmap
 import threading
 import weakref
@@ -9,12 +10,17 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import numpy as np
 
+from inferloom.backends.cpu.abi import SCRATCH_BYTES
+
+Shape = tuple[int, ...]
+
 _HUGE_PAGE = 2 * 2**20
 _LINE = 64
 _WEIGHT_BLOCK = 64 * 2**20
 # An arena up to this size is kept for the next run. A larger one goes back to the system.
 _LARGEST_KEPT = 512 * 2**20
 _MOST_KEPT = 4
+_FIXED_BYTES = 2**20
 
 
 def address_of(array: np.ndarray) -> int:
@@ -72,6 +78,8 @@ class Memory:
     def __init__(self) -> None:
         self._idle: list[tuple[np.ndarray, int]] = []
         self._lock = threading.Lock()
+        self._fixed: np.ndarray | None = None
+        self._fixed_turn = threading.Lock()
 
     def readable(self, array: np.ndarray) -> np.ndarray:
         """`array`, or a copy, in C order."""
@@ -80,11 +88,21 @@ class Memory:
     def result(self, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
         return np.empty(shape, dtype)
 
+    def fixed(self, forms: Sequence[tuple[Shape, np.dtype]]) -> tuple[list[np.ndarray], int, threading.Lock] | None:
+        """Small arrays of these shapes and types, a scratch address, and a lock. Every caller gets the same bytes."""
+        offsets = _offsets([math.prod(shape) * dtype.itemsize for shape, dtype in forms])
+        # An empty array may have other sizes that NumPy cannot count.
+        if offsets[-1] > _FIXED_BYTES or any(0 in shape and sum(shape) for shape, _ in forms):
+            return None
+        with self._lock:
+            block = self._fixed = reserve(_FIXED_BYTES + SCRATCH_BYTES) if self._fixed is None else self._fixed
+        arrays = [np.ndarray(*form, block, offset) for form, offset in zip(forms, offsets, strict=False)]
+        return arrays, address_of(block) + _FIXED_BYTES, self._fixed_turn
+
     @contextlib.contextmanager
     def arena(self, sizes: Sequence[int]) -> Iterator[list[int]]:
         """The addresses of blocks of these many bytes."""
-        # The extra lines keep blocks whose sizes are powers of two from meeting in the same sets of the cache.
-        offsets = [0, *itertools.accumulate(size + -size % _LINE + 5 * _LINE for size in sizes)]
+        offsets = _offsets(sizes)
         with self._lock:
             block, start = self._idle.pop() if self._idle else (None, 0)
         if block is None or block.size < offsets[-1]:
@@ -98,3 +116,8 @@ class Memory:
             with self._lock:
                 if block.size <= _LARGEST_KEPT and len(self._idle) < _MOST_KEPT:
                     self._idle.append((block, start))
+
+
+def _offsets(sizes: Sequence[int]) -> list[int]:
+    """The extra lines keep blocks whose sizes are powers of two from meeting in the same sets of the cache."""
+    return [0, *itertools.accumulate(size + -size % _LINE + 5 * _LINE for size in sizes)]

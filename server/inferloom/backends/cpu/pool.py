@@ -1,9 +1,10 @@
 """The one set of worker threads in the process. Workers start when a run first wants them, and sleep when idle."""
 
 import ctypes
+import functools
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from inferloom.backends.cpu.target import host, usable_cores
 
 _libc = ctypes.CDLL(None)
 _Run = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 7)
+_RunBriefly = ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 3, ctypes.c_void_p, *[ctypes.c_int64] * 3)
 
 
 class Pool:
@@ -25,6 +27,7 @@ class Pool:
         self.size = usable_cores()
         self._library = Library([cached_object(runner_source(target), target, cache)], target)
         self._run, self._serve = _Run(self._library.address("run")), self._library.address("serve")
+        self._run_briefly = _RunBriefly(self._library.address("run"))
         self._start_afresh()
         # A child process has none of the threads, and may have been copied in the middle of a run.
         os.register_at_fork(after_in_child=self._start_afresh)
@@ -39,6 +42,11 @@ class Pool:
         words = (ctypes.c_int64 * (3 * len(tables) + 1))(*tables)
         threads = min(threads, self._started)
         self._run(self._address, steps, step_count, ctypes.addressof(words), len(tables), threads, scratch)
+
+    def prepare(self, steps: int, step_count: int, table: int, scratch: int) -> Callable[[], None]:
+        """`run` for one brief request, on the caller's thread. It keeps the GIL, which is slow to get back."""
+        # With one thread it never looks at the pool.
+        return functools.partial(self._run_briefly, 0, steps, step_count, (ctypes.c_int64 * 4)(table), 1, 1, scratch)
 
     def _start_afresh(self) -> None:
         self._words = reserve(8 * (Shared.END + self.size * Own.END)).view(np.int64)

@@ -2,18 +2,19 @@
 
 import itertools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from inferloom.backends.base import Frame, Stage, Step, Timing
+from inferloom.backends.base import Cancellation, Frame, Shortcut, Stage, Step, Timing
 from inferloom.backends.cpu.abi import SCRATCH_BYTES, Row
 from inferloom.backends.cpu.compiler import Library
 from inferloom.backends.cpu.memory import Memory, address_of
 from inferloom.backends.cpu.pool import Pool
 from inferloom.backends.cpu.runner import LEAST_SHARED_WORK
+from inferloom.backends.cpu.shortcut import FixedRun
 from inferloom.backends.cpu.tiles import Tiles
 from inferloom.backends.lowering import Program
 from inferloom.backends.lowering.binding import Argument
@@ -24,7 +25,7 @@ from inferloom.errors import ResourceExhaustedError
 from inferloom.graph import sizes
 from inferloom.graph.sizes import Size
 
-_BRIEF_WORK, _BRIEF_BYTES = 10_000_000, 1 << 20
+_BRIEF_WORK = 10_000_000
 
 
 class Call(NamedTuple):
@@ -76,14 +77,27 @@ class CpuStage(CompiledStage):
     def weights(self) -> list[np.ndarray]:
         return list(self._weights.values())
 
-    def is_brief(self, known: sizes.Known) -> bool:
+    def shortcut(self, frame: Frame, fed: Collection[str]) -> Shortcut | None:
         try:
-            binding = self._binder.bind(known)
+            binding = self._binder.bind(frame.sizes)
         except ResourceExhaustedError:
-            return False
+            return None
         work = [int(binding.values[row + Row.WORK]) for row in self._rows]
-        is_light = all(0 <= each < LEAST_SHARED_WORK for each in work) and sum(work) <= _BRIEF_WORK
-        return is_light and binding.total_bytes <= _BRIEF_BYTES
+        if not all(0 <= each < LEAST_SHARED_WORK for each in work) or sum(work) > _BRIEF_WORK:
+            return None
+        given = {name: np.require(frame.tensors[name], requirements="C") for name in self.inputs if name not in fed}
+        forms = {name: (frame.tensors[name].shape, frame.tensors[name].dtype) for name in self.inputs if name in fed}
+        results = list(zip(binding.shapes, self._types, strict=True))
+        wanted = [*forms.values(), *results, *(((size,), np.dtype(np.uint8)) for size in binding.slots)]
+        if binding.total_bytes > self._most_bytes or (fixed := self._resources.memory.fixed(wanted)) is None:
+            return None
+        places, scratch, turn = fixed
+        inputs, rest = dict(zip(forms, places, strict=False)), places[len(forms) :]
+        arrays = [*((given | inputs)[name] for name in self.inputs), *rest]
+        table = self._binder.table(binding, list(map(address_of, arrays)))
+        table[Header.CANCELLATION] = (never := Cancellation()).address
+        run = self._resources.pool.prepare(self._steps_address, len(self._steps), address_of(table), scratch)
+        return FixedRun(inputs, dict(zip(self.outputs, rest, strict=False)), table, run, turn, (self, given, never))
 
     def run_timed(self, frame: Frame) -> None:
         self.run([frame])
