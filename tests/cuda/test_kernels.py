@@ -10,7 +10,7 @@ from tests.runtime.harness import assert_close, assert_compiled, build, check_ag
 from tests.runtime.kernel_cases import CASES
 from tests.runtime.random_graphs import random_graph
 
-both_precisions = pytest.mark.parametrize("precision", ["fp32", "fp16"])
+both_precisions = pytest.mark.parametrize("precision", ["fp32", pytest.param("fp16", marks=pytest.mark.slow)])
 both_networks = pytest.mark.parametrize("make", [small_resnet, small_bert])
 
 

@@ -36,8 +36,8 @@ def on_cpu(target):
 def cpu_loaders():
     """One for each vector width that this machine can run."""
     narrower = [target for target in TARGETS if target.runs_here and target.name != host().name]
-    marks = {"SSE4.1": [pytest.mark.slow] if host().name != "SSE4.1" else []}
-    return [pytest.param(on_cpu(each), id=each.name, marks=marks.get(each.name, [])) for each in (host(), *narrower)]
+    others = [pytest.param(on_cpu(target), id=target.name, marks=pytest.mark.slow) for target in narrower]
+    return [pytest.param(on_cpu(host()), id=host().name), *others]
 
 
 def reference(model):

@@ -15,7 +15,8 @@ from tests.runtime.harness import assert_close, build, on_cpu, random_array, ref
 from tests.runtime.kernel_cases import CASES
 
 # For a longer search than the default.
-SEEDS = range(int(os.environ.get("DAMAGE_SEEDS", "150")))
+COUNT = int(os.environ.get("DAMAGE_SEEDS", "150"))
+SEEDS = [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 50)) for seed in range(COUNT)]
 EXTREMES = [0, 1, -1, 2, 3, -2, 7, 2**31 - 1, -(2**31), 2**40, 2**63 - 1, -(2**63)]
 
 
