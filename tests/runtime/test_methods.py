@@ -198,6 +198,17 @@ def test_integer_kernels_are_exact(target, case):
     check_against_reference(network, case.model, case.requests)
 
 
+@pytest.mark.parametrize("target", PLAIN, ids=by_name)
+@pytest.mark.parametrize("pair", [(64, 64), (65, 64), (-64, -64), (-65, -64), (127, -128), (-128, 0)], ids=str)
+def test_pairs_of_bytes_are_added_in_16_bits_only_where_they_fit(target, pair):
+    w = RANDOM.integers(-64, 65, (3, 8, 2, 2), np.int8)
+    w[1, 2:4, 1, 0] = pair
+    model = build("y = ConvInteger<pads=[1,0,0,0]>(x, w, z)", {"x": "uint8[1,8,3,3]"}, {"w": w, "z": np.uint8(7)})
+    network = on_cpu(target)(model)
+    check_against_reference(network, model, [{"x": np.full((1, 8, 3, 3), 255, np.uint8)}])
+    assert ("convert" not in kernels(network)) == (target.architecture == "x86_64" and abs(sum(pair)) <= 128)
+
+
 @pytest.mark.parametrize(
     ("body", "x", "w", "axis"),
     [

@@ -7,13 +7,17 @@ have been packed for a kernel cost no resident memory afterwards.
 import mmap
 import os
 import tempfile
+from collections import deque
 from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 _ALIGNMENT = 64
+# Hashing takes as long as reading and writing, so it runs beside them, this many arrays behind at most.
+_MOST_UNHASHED = 4
 
 
 class Snapshot:
@@ -23,14 +27,18 @@ class Snapshot:
     """
 
     def __init__(self, arrays: Iterable[np.ndarray], folder: Path, digest: Any = None) -> None:
-        with _open_unlinked(folder) as file:
+        with _open_unlinked(folder) as file, ThreadPoolExecutor(1, "inferloom-digest") as hasher:
             places = []
+            hashing: deque[Future[None]] = deque()
             for array in arrays:
                 file.write(bytes(-file.tell() % _ALIGNMENT))
                 places.append((array.shape, array.dtype, file.tell()))
-                file.write(data := array.reshape(-1).view(np.uint8).data)
+                data = array.reshape(-1).view(np.uint8).data
                 if digest:
-                    digest.update(data)
+                    hashing.append(hasher.submit(digest.update, data))
+                file.write(data)
+                if len(hashing) > _MOST_UNHASHED:
+                    hashing.popleft().result()
             file.write(bytes(_ALIGNMENT))
             file.flush()
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

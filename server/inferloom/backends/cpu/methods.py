@@ -58,6 +58,12 @@ def _static(size: Any) -> int:
     return size
 
 
+def _never_saturates(b: np.ndarray) -> bool:
+    """Without VNNI, two products of bytes are added in 16 bits. Weights of seven bits, say, always leave room."""
+    pairs = b.reshape(-1, 2, b.shape[-1] or 1)
+    return all(np.maximum(sign * pairs, 0).sum(1, np.int16).max(initial=0) <= 128 for sign in (1, -1))
+
+
 class _Choice:
     def __init__(self, launch: Launch, product: Product, target: Target, weights: Weights) -> None:
         self._launch, self._product, self._target, self._weights = launch, product, target, weights
@@ -92,9 +98,11 @@ class _Choice:
         centred_weights = b.array().astype(np.int16) - b_zero.array()
         recipe = key_of(b_zero)
         fits_bytes = centred_weights.min(initial=0) >= -128 and centred_weights.max(initial=0) <= 127
-        if self._target.multiplies_bytes and fits_bytes and self._fits_words(4) and not product.batch_rank:
+        may_use_bytes = fits_bytes and self._fits_words(4) and not product.batch_rank
+        is_x86 = self._target.architecture == "x86_64"
+        if may_use_bytes and (self._target.multiplies_bytes or (is_x86 and _never_saturates(centred_weights))):
             return self._in_bytes(a_zero, centred_weights.astype(np.int8), recipe)
-        if self._target.architecture == "x86_64" and (self._fits_words(2) or self._groups == 1):
+        if is_x86 and (self._fits_words(2) or self._groups == 1):
             a = self._converted(_INT16, lambda x: x.to(INT32) - a_zero)
             return self._in_words(replace(product, a=a), Method.SHORTS, lambda: centred_weights, _INT16, recipe)
         a = self._converted(INT32, lambda x: x.to(INT32) - a_zero)

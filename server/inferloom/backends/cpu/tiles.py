@@ -28,6 +28,7 @@ LINE_BYTES = 64
 # How far ahead in B a tall tile fetches into the first-level cache.
 _NEAR_BYTES = 1152
 WORD = np.dtype(np.uint32)
+_MULTIPLY_BYTES = {512: "avx512.pmaddubs.w.512", 256: "avx2.pmadd.ub.sw", 128: "ssse3.pmadd.ub.sw.128"}
 _MULTIPLY_SHORTS = {512: "avx512.pmaddw.d.512", 256: "avx2.pmadd.wd", 128: "sse2.pmadd.wd"}
 
 
@@ -194,13 +195,17 @@ class _Tile:
     def _accumulate(self, total: Value, a: Value, b: Value) -> Value:
         code, method, bits = self._code, self._tiles.method, self._tiles.target.vector_bits
         result: Value
-        if method is Method.BYTES:
+        if method is Method.BYTES and not self._tiles.target.multiplies_bytes:
+            shorts = Type("i", 16, 2 * total.type.lanes)
+            pairs = code.call(f"llvm.x86.{_MULTIPLY_BYTES[bits]}", shorts, a.viewed(BYTE), b.viewed(BYTE))
+            result = total + code.call(f"llvm.x86.{_MULTIPLY_SHORTS[bits]}", total.type, pairs, code.value(1, shorts))
+        elif method is Method.BYTES:
             result = code.call(f"llvm.x86.avx512.vpdpbusd.{bits}", total.type, total, a.viewed(BYTE), b.viewed(BYTE))
         elif method is Method.HALVES:
             result = code.call(f"llvm.x86.avx512bf16.dpbf16ps.{bits}", total.type, total, a, b)
         elif method is Method.SHORTS:
-            shorts = (each.viewed(Type("i", 16)) for each in (a, b))
-            result = total + code.call(f"llvm.x86.{_MULTIPLY_SHORTS[bits]}", total.type, *shorts)
+            halves = (each.viewed(Type("i", 16)) for each in (a, b))
+            result = total + code.call(f"llvm.x86.{_MULTIPLY_SHORTS[bits]}", total.type, *halves)
         else:
             result = code.multiply_add(a, b, total) if total.type.kind == "f" else total + a * b
         return result
