@@ -6,7 +6,7 @@ import numpy as np
 
 from inferloom.backends.lowering.base import Formula, Kind, Site, lowers
 from inferloom.backends.lowering.movement import scalar
-from inferloom.backends.lowering.reductions import Along, partial_totals
+from inferloom.backends.lowering.reductions import Along, partial_ranges
 from inferloom.backends.lowering.terms import FLOAT32, Position, SizeOf, Term, apply, load, where
 from inferloom.backends.lowering.views import View
 from inferloom.graph import sizes
@@ -58,7 +58,7 @@ def _dequantise(site: Site) -> Formula:
 def _quantise_dynamically(site: Site) -> list[View]:
     x = site.view(0)
     flat = site.reshaped(x.transposed(x.order), (sizes.product(x.shape),))
-    lows, highs = (Along(partial_totals(site, flat, 0, function), [0], False) for function in ("minimum", "maximum"))
+    lows, highs = (Along(each, [0], False) for each in partial_ranges(site, flat))
     low, high = apply("minimum", lows.minimum(lows.element), 0), apply("maximum", highs.maximum(highs.element), 0)
     step = where(low.equals(high), 1, (high - low) / 255)
     scale = site.store(View.dense(FLOAT32, ()), step, "scale")
