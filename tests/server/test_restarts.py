@@ -9,6 +9,7 @@ import grpc
 import pytest
 
 from inferloom.serving import sources
+from inferloom.serving.stamps import stamp
 from inferloom.serving.upload_store import UploadStore
 from inferloom_client import Client
 from inferloom_client.v1.inference_pb2 import UploadHeader, UploadRequest
@@ -46,6 +47,13 @@ def test_kept_uploads_survive_and_one_cut_off_by_kill_9_leaves_nothing(tmp_path)
         assert {name: factor(client, name) for name in names(client)} == {"../org/net": 3, "shadowed": 4, "unloaded": 5}
     assert len(list(folder.rglob("model.onnx"))) == 3
     assert (list(folder.glob(".*")), sorted(tmp_path.iterdir())) == ([], [folder, scratch])
+
+
+def test_an_upload_does_not_look_changed_once_it_is_kept(tmp_path):
+    store = UploadStore(tmp_path)
+    before = stamp(graphs.save(graphs.scale(2), (staged := store.stage()) / "model.onnx", external=True))
+    store.prepare("net", staged)
+    assert stamp(store.commit("net", 1, staged)) == before
 
 
 class Killed(BaseException):

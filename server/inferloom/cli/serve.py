@@ -104,7 +104,7 @@ class WireLimits:
         int, size_flag("--max-queued-bytes", "The total size of the requests that are waiting or running.")
     ] = 1 << 30
     max_upload_bytes: Annotated[int, size_flag("--max-upload-bytes", "The largest upload.")] = 16 << 30
-    max_streams: Annotated[int, flag("--max-streams", "The most streams and sessions open at once.", min=0)] = 256
+    max_streams: Annotated[int, flag("--max-streams", "The most open streams, sessions and workspaces.", min=0)] = 256
     max_workspace_handles: Annotated[
         int, flag("--max-workspace-handles", "The most symbols and graphs that one workspace holds.", min=1)
     ] = 100_000

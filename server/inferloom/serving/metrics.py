@@ -77,7 +77,7 @@ class Metrics:
         self.queue_duration = duration("queue", "Time a request waited for its batch.")
         self.queue_depth = define(Gauge, "queue_depth", "Requests waiting for a batch.", _MODEL)
         self.queued_bytes = define(Gauge, "queued_bytes", "Bytes of the requests that are waiting or running.")
-        self.open_streams = define(Gauge, "open_streams", "Inference streams that are open.")
+        self.open_streams = define(Gauge, "open_streams", "Inference streams, sessions and workspaces that are open.")
         self.batch_duration = duration("batch", "Time a batch took to compute.")
         self.batch_size = define(Histogram, "batch_size", "Requests in a batch.", _MODEL, buckets=_BATCH_SIZES)
 

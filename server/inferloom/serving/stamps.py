@@ -19,7 +19,7 @@ class Stamp(NamedTuple):
     """The state of the ONNX file, its external data, and its settings with their checkpoint. None is a missing file."""
 
     weights: tuple[_State | None, ...]
-    settings: tuple[_State | None, ...]
+    settings: tuple[_State, ...]
 
     @property
     def size(self) -> int:
@@ -32,7 +32,8 @@ def stamp(file: Path) -> Stamp:
     checkpoints = [path for each, state in settings.items() if state for path in _checkpoints(each, state)]
     return Stamp(
         (own, *map(_state, _data_files(file, own))),
-        (*settings.values(), *map(_state, checkpoints + config_files(file))),
+        # Only those that exist, so that an upload keeps its stamp when it moves to where more are looked for.
+        tuple(filter(None, (*settings.values(), *map(_state, checkpoints + config_files(file))))),
     )
 
 
