@@ -1,6 +1,7 @@
 """Measures inferloom on real networks. Run nothing else on the machine meanwhile."""
 
 import argparse
+import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -58,7 +59,7 @@ def main() -> None:
         if any(name in SECTIONS[section].networks for section in arguments.sections):
             networks.path(name)
 
-    console = Console(highlight=False)
+    console = Console(highlight=False, width=None if sys.stdout.isatty() else 200)
     console.print(machine.describe())
     with tempfile.TemporaryDirectory() as cache_dir:
         settings = Settings(

@@ -67,4 +67,4 @@ def test_classify_photo_sees_the_espresso(address):
 )
 def test_each_benchmark_prints_its_rows(section, rows):
     lines = python("-m", "benchmarks", "--sections", section, "--networks", "minilm", "--threads", "1", "--rounds", "1")
-    assert sum("minilm" in line and " ms" in line for line in lines) == rows
+    assert sum(line.startswith("| minilm") and "s |" in line for line in lines) == rows
