@@ -9,6 +9,7 @@ import errno
 import os
 import stat
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,8 @@ FOLDER = Path("/dev/shm")
 KEY_BYTES = 16
 REGION_PATTERN = "inferloom-" + "[0-9a-f]" * 2 * KEY_BYTES
 SMALLEST_SHARED_BYTES = 128 << 10
+# One core cannot use all of the memory's speed, so two share a large read. Writes to one file would take turns.
+_SMALLEST_SPLIT_BYTES = 4 << 20
 
 
 def region_path(key: bytes) -> Path:
@@ -75,11 +78,21 @@ def read_range(descriptor: int, offset: int, size: int) -> memoryview:
     too_short = f"it ends before byte {offset + size}"
     if offset + size > os.fstat(descriptor).st_size:
         raise OSError(errno.EINVAL, too_short)
-    data, done = np.empty(size, np.uint8).data, 0
-    while done < size:
-        if not (count := os.preadv(descriptor, [data[done:]], offset + done)):
-            raise OSError(errno.EINVAL, too_short)
-        done += count
+    data = np.empty(size, np.uint8).data
+
+    def fill(start: int, stop: int) -> None:
+        while start < stop:
+            if not (count := os.preadv(descriptor, [data[start:stop]], offset + start)):
+                raise OSError(errno.EINVAL, too_short)
+            start += count
+
+    if size < _SMALLEST_SPLIT_BYTES:
+        fill(0, size)
+        return data
+    with ThreadPoolExecutor(1) as other:
+        second_half = other.submit(fill, size // 2, size)
+        fill(0, size // 2)
+        second_half.result()
     return data
 
 

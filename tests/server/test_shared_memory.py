@@ -7,6 +7,7 @@ import pytest
 
 from inferloom_client import Client, shared_memory
 from inferloom_client._regions import Region
+from inferloom_client.shared_memory import read_range
 from inferloom_client.v1.tensor_pb2 import SharedRange
 from tests.server.calls import factor, floats, refused, request, tensor
 from tests.server_process import serve
@@ -127,3 +128,9 @@ def test_a_killed_clients_region_is_swept_and_a_live_ones_is_not(server, client,
     left.touch()
     shared_while(server, client)
     assert (left.exists(), shared_memory.region_path(region.key).exists()) == (False, True)
+
+
+def test_a_large_range_is_read_whole_in_two_halves(tmp_path):
+    (file := tmp_path / "region").write_bytes(content := np.random.default_rng(0).bytes(2**23))
+    with file.open("rb") as region:
+        assert read_range(region.fileno(), 3, 2**22 + 5) == content[3 : 2**22 + 8]
