@@ -1,5 +1,6 @@
 """Errors to gRPC statuses."""
 
+import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias, TypeVar
@@ -48,7 +49,11 @@ def answering_errors(
         except Exception as error:
             code, message = explain(error)
             is_busy = code == grpc.StatusCode.UNAVAILABLE and not isinstance(error, StoppingError)
-        await context.abort(code, message, _PUSHBACK if is_busy else ())
+        try:
+            await context.abort(code, message, _PUSHBACK if is_busy else ())
+        except grpc.aio.InternalError:
+            # The client left while the status was being sent, which gRPC would log as a failure of ours.
+            raise asyncio.CancelledError from None
 
     return handle
 
