@@ -177,13 +177,38 @@ def test_a_model_is_warmed_up_before_it_is_served(server, upload, gate):
     assert server.metric("inferloom_batch_size_count", model=name) == 0
 
 
-def test_requests_accepted_before_a_reload_get_the_old_answer(client, upload, busy):
+def test_requests_accepted_before_a_reload_with_other_tensors_get_the_old_answer(client, upload, busy):
     name = upload(graphs.scale(3))
     with busy(request(name, tensor("x", floats(HOLD)))) as enqueue:
         accepted = enqueue(request(name, tensor("x", floats(1))))
-        upload(graphs.scale(4))
-        assert factor(client, name) == 4
+        upload(graphs.table(1, 2))
+        assert client.infer(name, {"ids": [0]})["y"].tolist() == [[1, 1]]
     assert first_output(accepted.result()) == [3]
+
+
+def test_a_reload_with_the_same_tensors_takes_over_the_queue_and_its_bound(stub, upload, busy):
+    name = upload(graphs.scale(3))
+    one = request(name, tensor("x", floats(1)))
+    with busy(request(name, tensor("x", floats(HOLD)))) as enqueue:
+        waiting = [enqueue(one) for _ in range(MAX_QUEUE - 1)]
+        upload(graphs.scale(4))
+        waiting.append(enqueue(one))
+        with refused("UNAVAILABLE", "the queue is full"):
+            stub.Infer(one)
+    assert [first_output(each.result()) for each in waiting] == [[4]] * MAX_QUEUE
+
+
+def test_an_inner_tensor_comes_from_the_model_that_accepted_the_request(stub, upload, busy):
+    def shifted(factor):
+        return graphs.parse("g (float[n] x) => (float[n] y) { t = Mul(x, k) y = Neg(t) }", k=np.float32([factor]))
+
+    name = upload(shifted(3))
+    inner = request(name, tensor("x", floats(1)), outputs=["t"])
+    with busy(request(name, tensor("x", floats(HOLD)))) as enqueue:
+        before = enqueue(inner)
+        upload(shifted(4))
+        after = enqueue(inner)
+    assert [first_output(each.result()) for each in (before, after)] == [[3], [4]]
 
 
 def test_a_fatal_device_error_fails_health_and_sigterm_drains(served_folder, tmp_path):

@@ -1,7 +1,7 @@
 """Good, bad, cancelled and oversized requests, with reloads, at up to ten times the load that the server can serve.
 
-It holds if there is no wrong answer, crash or hang, and if the median of resident memory is under 5% higher in the last
-minute than in the second. Moments when a reload holds two copies of MiniLM count towards the peak, not the medians.
+It holds if there is no wrong answer, crash or hang, and if no minute's median of resident memory is 5% above the second
+minute's. Moments when a reload holds two copies of MiniLM count towards the peak, not the medians.
 """
 
 import argparse
@@ -54,8 +54,8 @@ def judge_memory(samples, seconds):
     if len(minutes) < 3:
         print("Growth is not judged in a run of under three minutes.")
         return []
-    growth = minutes[-1] / minutes[1] - 1
-    print(f"Growth after the first minute: {growth:+.1%}")
+    growth = max(minutes[2:]) / minutes[1] - 1
+    print(f"Most growth after the first minute: {growth:+.1%}")
     return [f"resident memory grew by {growth:.1%}"] if growth >= MOST_GROWTH else []
 
 

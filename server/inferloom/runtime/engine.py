@@ -48,14 +48,18 @@ class PlanKey(NamedTuple):
 
 
 class Request:
-    """Checked inputs. `Engine.run` sets either `results` or `error`."""
+    """Checked inputs. `Engine.run` sets either `results` or `error`.
 
-    __slots__ = ("cancellation", "error", "feeds", "key", "outputs", "plan", "results", "timings")
+    A request for the main plan holds nothing of its engine, and any engine that `is_like` that one can run it.
+    """
+
+    __slots__ = ("cancellation", "engine", "error", "feeds", "key", "outputs", "plan", "results", "timings")
 
     def __init__(self, feeds: Mapping[str, np.ndarray], outputs: Sequence[str], key: PlanKey) -> None:
         self.feeds, self.outputs, self.key = feeds, outputs, key
         self.cancellation = Cancellation()
-        # Once it is known. Holding it keeps it from being dropped for other variants while the request waits.
+        # The engine whose variant it needs, and that plan once it is built, held so that other variants do not evict it.
+        self.engine: Engine | None = None
         self.plan: Plan | None = None
         self.results: dict[str, np.ndarray] = {}
         self.error: Error | None = None
@@ -109,6 +113,11 @@ class Engine:
     def fusions(self) -> list[Fusion]:
         return list(self._plan.fusions)
 
+    def is_like(self, other: "Engine") -> bool:
+        """Whether the two accept the same requests, and describe their answers alike."""
+        ours, theirs = ((each._key, each._description, each.options.profiles) for each in (self, other))
+        return ours == theirs
+
     def unfit_prototypes(self) -> dict[str, str]:
         """Those whose validators refuse this network, each with the reason."""
         names = [backend.name for backend in self.preferences]
@@ -157,7 +166,8 @@ class Engine:
         if supplied := self.signature.optional.intersection(feeds):
             key = key._replace(supplied=supplied)
         request = Request(feeds, outputs or self.output_names, key)
-        request.plan = self._find(key)
+        if key != self._key:
+            request.engine, request.plan = self, self._find(key)
         return request
 
     def run_if_brief(
@@ -168,7 +178,7 @@ class Engine:
         try:
             shortcut = self._shortcuts[form]
         except KeyError:
-            shortcut = self._plan.shortcut(feeds) if self.request(feeds, outputs).plan is self._plan else None
+            shortcut = None if self.request(feeds, outputs).engine else self._plan.shortcut(feeds)
             if len(self._shortcuts) >= _MOST_SHORTCUTS:
                 self._shortcuts.clear()
             self._shortcuts[form] = shortcut
@@ -176,16 +186,16 @@ class Engine:
         return results and {name: results[name] for name in outputs or self._key.outputs}
 
     def prepare(self, request: Request) -> None:
-        """Build the plan of a request that has none, which `run` would otherwise do while the others wait."""
+        """Build the variant that a request needs, which `run` would otherwise do while the others wait."""
         request.plan = self._variant(request.key)
 
     def run(self, requests: Sequence[Request]) -> None:
         """Run the requests as one batch, or as one for each plan that they need."""
-        groups: dict[PlanKey, list[Request]] = {}
+        groups: dict[tuple[Engine, PlanKey], list[Request]] = {}
         for request in requests:
-            groups.setdefault(request.key, []).append(request)
-        for key, group in groups.items():
-            self._run(key, group)
+            groups.setdefault((request.engine or self, request.key), []).append(request)
+        for (engine, key), group in groups.items():
+            engine._run(key, group)
 
     def profile(
         self, feeds: Mapping[str, np.ndarray], runs: int, cancellation: Cancellation | None = None

@@ -42,7 +42,10 @@ class _Entry(Generic[_Request]):
 
 
 class BatchQueue(Generic[_Request]):
-    """Hands batches to `run_batch`, which blocks until they are done, from `workers` threads."""
+    """Hands batches to `run_batch`, which blocks until they are done, from `workers` threads.
+
+    `run_batch` may be replaced at any time, and the next batch goes to the new one.
+    """
 
     def __init__(
         self,
@@ -53,7 +56,7 @@ class BatchQueue(Generic[_Request]):
         workers: int = 1,
     ) -> None:
         self._name = name
-        self._run_batch = run_batch
+        self.run_batch = run_batch
         self._max_queue = limits.max_queue
         self._metrics = metrics
         self._loop = asyncio.get_running_loop()
@@ -161,7 +164,7 @@ class BatchQueue(Generic[_Request]):
     def _run_apart_if_need_be(self, batch: list[_Entry[_Request]]) -> None:
         """An exception belongs to no request in particular, so each then runs alone to find whose it is."""
         try:
-            self._run_batch([entry.request for entry in batch])
+            self.run_batch([entry.request for entry in batch])
             return
         except Exception as error:
             if len(batch) == 1:

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 
@@ -30,15 +31,36 @@ class Model:
         self.metrics = metrics
         self.description = engine.describe()
         self.outputs = {descriptor.tensor_name: descriptor for descriptor in self.description.outputs}
-        self.steps_by_backend = Counter(step.backend for step in engine.steps)
-        self.engine = engine
-        self.interface = Interface(engine, settings)
+        self.engine, self.interface, self._settings = engine, Interface(engine, settings), settings
         self.sequences = Sequences(name, self.interface.new_state, settings.sequences)
         self._queue = BatchQueue(name, engine.run, settings.batching, metrics, engine.concurrency)
         # Other plans, such as those for inner tensors, are built here so that the queue never waits for a compiler.
         self._builder = ThreadPoolExecutor(1, thread_name_prefix="inferloom-build")
         self._max_unprepared = settings.batching.max_queue
         self._unprepared: set[asyncio.Future[None]] = set()
+
+    @property
+    def steps_by_backend(self) -> Counter[str]:
+        return Counter(step.backend for step in self.engine.steps)
+
+    def adopt(self, engine: Engine, settings: ModelSettings) -> bool:
+        """Goes on with `engine` in place of its own, if no request can tell them apart but by its answer.
+
+        The waiting requests then get the new one. So under overload a reload neither doubles the queue nor keeps the
+        old weights until it has drained.
+        """
+        interface = Interface(engine, settings)
+        if (
+            self.interface.is_stateful
+            or interface.is_stateful
+            or replace(settings, options=self._settings.options) != self._settings
+            or not engine.is_like(self.engine)
+            or engine.concurrency != self.engine.concurrency
+        ):
+            return False
+        self.engine, self.interface, self._settings, self._queue.run_batch = engine, interface, settings, engine.run
+        self.sequences = Sequences(self.name, interface.new_state, settings.sequences)
+        return True
 
     async def describe(
         self, shapes: Mapping[str, tuple[int, ...]], formats: Mapping[str, str], profile: str | None = None
@@ -85,7 +107,7 @@ class Model:
             self.metrics.record_batch([0.0], time.monotonic() - start)
             return results
         request = self.engine.request(feeds, outputs)
-        if request.plan is None:
+        if request.engine and request.plan is None:
             await self._prepare(request)
         await self._queue.run(request, sum(array.size for array in feeds.values()), priority, deadline, patience)
         if request.error:

@@ -7,6 +7,7 @@ Under a memory limit, a model that is not in memory is loaded when it is asked f
 import asyncio
 import logging
 import time
+import weakref
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -108,6 +109,10 @@ class Repository:
                 version = resolve()
                 if settle:
                     files = files._replace(path=settle(version))
+                entry = self.entry(name, version)
+                if entry and entry.model and self._hand_over(entry.model, engine, files):
+                    entry.files = files
+                    return self._announce(entry, entry.model, start)
                 return self._admit(self._put(name, version, files), engine, start)
 
     async def unload(self, name: str, version: int | None) -> list[int]:
@@ -245,12 +250,28 @@ class Repository:
         return entry
 
     def _admit(self, entry: Entry, engine: Engine, start: float) -> Model:
-        seconds = time.perf_counter() - start
-        entry.model = model = Model(entry.name, entry.version, engine, entry.files.settings, entry.metrics)
+        entry.model = Model(entry.name, entry.version, engine, entry.files.settings, entry.metrics)
+        self._metrics.models.inc()
+        return self._announce(entry, entry.model, start)
+
+    def _hand_over(self, model: Model, engine: Engine, files: Files) -> bool:
+        """Whether `model` has adopted `engine`. The old one's memory is freed when its last batch has ended."""
+        old, loop = model.engine, asyncio.get_running_loop()
+        if not model.adopt(engine, files.settings):
+            return False
+
+        def free() -> None:
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(self._retire, None)
+
+        weakref.finalize(old, free)
+        return True
+
+    def _announce(self, entry: Entry, model: Model, start: float) -> Model:
+        engine, seconds = model.engine, time.perf_counter() - start
         entry.memory_bytes, entry.last_used = engine.memory_bytes, time.monotonic()
         entry.metrics.memory.set(entry.memory_bytes)
         entry.metrics.load_duration.set(seconds)
-        self._metrics.models.inc()
         steps = ", ".join(f"{count} on {backend}" for backend, count in model.steps_by_backend.items())
         _log.info("Loaded %s version %d in %.1f s; steps: %s", entry.name, entry.version, seconds, steps or "none")
         for backend, reason in dict.fromkeys((step.backend, step.reason) for step in engine.steps if step.reason):
