@@ -58,7 +58,7 @@ class Request:
     def __init__(self, feeds: Mapping[str, np.ndarray], outputs: Sequence[str], key: PlanKey) -> None:
         self.feeds, self.outputs, self.key = feeds, outputs, key
         self.cancellation = Cancellation()
-        # The engine whose variant it needs, and that plan once it is built, held so that other variants do not evict it.
+        # The engine whose variant it needs, and that plan once it is built. Held here, no other variant evicts it.
         self.engine: Engine | None = None
         self.plan: Plan | None = None
         self.results: dict[str, np.ndarray] = {}
