@@ -41,13 +41,28 @@ def test_minilm_at_its_embeddings(tmp_path):
 
 def test_resnet50_at_its_pixels(tmp_path):
     """A few of an image's ten million ReLUs get an input within rounding of 0, and the side that each one takes moves
-    some pixels' gradients by more than 1e-3: PyTorch in float32 differs from itself in float64 by as much. So PyTorch
+    some pixels' gradients by more than 1e-3: PyTorch with oneDNN differs from itself without by as much. So PyTorch
     takes our side at each, having checked that our results are its own to within rounding.
     """
     feeds = inputs.images(2)
     feeds["pixel_values"][1, :, :100, :100] = 2.2  # Where a photo is saturated, a pooling window's elements tie.
     ours, theirs = both_gradients("resnet50", feeds, (2, 1000), tmp_path)
-    unaligned = [f"{error(*pair):.1e}" for pair in zip(ours, theirs["gradient"], strict=True)]
-    print(f"error {error(ours, theirs['aligned']):.1e}, drift {theirs['drift'].max():.1e}, unaligned {unaligned}")
+    print(f"error {error(ours, theirs['aligned']):.1e}, drift {theirs['drift'].max():.1e}")
+    for name, found in (("ours", ours), ("PyTorch without oneDNN", theirs["plain"])):
+        print(f"unaligned, {name}:", *(f"{error(*pair):.1e}" for pair in zip(found, theirs["gradient"], strict=True)))
     assert len(theirs["drift"]) == 49 and theirs["drift"].max() < FP32_TOLERANCE
     assert error(ours, theirs["aligned"]) < 1e-3
+
+
+def test_resnet50_in_float64_with_nothing_aligned(tmp_path):
+    """In double precision no ReLU is close enough to 0 to be in doubt."""
+    x = inputs.images(2)["pixel_values"].astype(np.float64)
+    feeds = {"pixel_values": x, "seed": np.random.default_rng(1).standard_normal((2, 1000))}
+    np.savez(tmp_path / "given.npz", **feeds)
+    networks.run_with_pytorch("autograd.py", "resnet50-float64", tmp_path / "given.npz", tmp_path / "result.npz")
+    y = sym.from_onnx(tmp_path / "result.onnx")
+    (gradient,) = sym.gradient(y, y.internals()["pixel_values"], sym.variable("seed", (2, 1000), "float64"))
+    network = inferloom.load(gradient.to_onnx(), backends=["cpu", "reference"])
+    (ours,), theirs = network.run(feeds).values(), np.load(tmp_path / "result.npz")["gradient"]
+    print(f"error {error(ours, theirs):.1e}, on {sorted({step.backend for step in network.steps})}")
+    assert error(ours, theirs) < 1e-3
