@@ -71,6 +71,11 @@ def serialize(message: Message, field: str, tensors: Iterable[Tensor], divert: D
 
     Raises ValueError, naming a tensor that cannot be sent, or OverflowError if together they are too large.
     """
+    return b"".join(write_parts(message, field, tensors, divert))
+
+
+def write_parts(message: Message, field: str, tensors: Iterable[Tensor], divert: Divert | None = None) -> list[Payload]:
+    """What `serialize` joins. The elements of numbers in C order are views."""
     number = message.DESCRIPTOR.fields_by_name[field].number
     parts: list[Payload] = [message.SerializeToString()]
     for descriptor, array in tensors:
@@ -81,7 +86,7 @@ def serialize(message: Message, field: str, tensors: Iterable[Tensor], divert: D
         parts += framing.frame(number, sum(map(len, body))), *body
     if (size := sum(map(len, parts))) > MAX_MESSAGE_BYTES:
         raise OverflowError(f"the {field} take {size} bytes, and a message holds at most {MAX_MESSAGE_BYTES}")
-    return b"".join(parts)
+    return parts
 
 
 def parse(message_type: type[_Message], field: str, buffer: bytes) -> tuple[_Message, list[Payload]]:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import pickle
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -60,8 +61,19 @@ class Frame:
         self.timings: list[Timing] | None = None
 
 
-Shortcut = Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray] | None]
-"""From inputs to outputs, waiting for nothing. None asks for an ordinary run, which also tells what has failed."""
+class Shortcut(NamedTuple):
+    """A brief run whose every address is settled beforehand. Binding a request would take longer than its kernels do.
+
+    Whoever holds `turn` fills `inputs`, calls `run`, and copies `outputs` if that is true. If not, an ordinary run
+    tells what has failed. The shortcuts of a network share their memory.
+    """
+
+    inputs: Mapping[str, np.ndarray]
+    outputs: Mapping[str, np.ndarray]
+    run: Callable[[], bool]
+    turn: threading.Lock
+    # All else that its addresses point to.
+    kept: object
 
 
 class Stage(ABC):

@@ -3,6 +3,9 @@
 import asyncio
 import math
 import time
+from collections.abc import Mapping
+
+import numpy as np
 
 from inferloom.errors import (
     DeadlineExceededError,
@@ -14,7 +17,8 @@ from inferloom.errors import (
 from inferloom.rpc.access import Access, Metadata
 from inferloom.rpc.reading import decoding, request_id_of, version_of
 from inferloom.rpc.status import explain
-from inferloom.serving.admission import Admission, Record
+from inferloom.serving.admission import Admission, Record, new_id
+from inferloom.serving.replays import Form
 from inferloom.serving.repository import Repository
 from inferloom_client import codec, shared_memory
 from inferloom_client.v1.inference_pb2 import InferRequest, InferResponse
@@ -36,16 +40,21 @@ class Requests:
             with decoding(InferRequest):
                 request, payloads = codec.parse(InferRequest, "inputs", buffer)
             reply.model = request.model
-            reply.id = record.id = request.id or record.id
+            reply.id = record.id = request.id or record.id or new_id()
             record.request_bytes = len(buffer) + shared_memory.shared_bytes(request.inputs)
 
             timeout = request.timeout_microseconds / 1e6 or None
             deadline = time.monotonic() + min(timeout or math.inf, math.inf if time_left is None else time_left)
+            form, model = _form_of(request), self._repository.at_hand(request.model, version_of(request))
+            if model and time.monotonic() < deadline and (replayed := model.replay(form, payloads)):
+                record.model, reply.version = model, model.version
+                record.response_bytes = len(whole := reply.SerializeToString() + replayed)
+                return whole
             try:
                 with self._admission.holding(record.request_bytes):
                     async with asyncio.timeout(timeout):
                         payloads = await self._fetch_shared(request, payloads, metadata, record)
-                        outputs = await self._infer(request, payloads, metadata, deadline, record)
+                        outputs = await self._infer(request, form, payloads, metadata, deadline, record)
                         return await _serialize(reply, outputs, request.shared_region, record)
             except TimeoutError:
                 raise DeadlineExceededError(f"{request.model}: there was no answer within {timeout:.3g} s") from None
@@ -83,7 +92,13 @@ class Requests:
         return fetched
 
     async def _infer(
-        self, request: InferRequest, payloads: list[codec.Payload], metadata: Metadata, deadline: float, record: Record
+        self,
+        request: InferRequest,
+        form: Form,
+        payloads: list[codec.Payload],
+        metadata: Metadata,
+        deadline: float,
+        record: Record,
     ) -> list[codec.Tensor]:
         record.model = model = await self._repository.find(request.model, version_of(request))
         self._access.require_outputs(metadata, model, request.outputs)
@@ -91,7 +106,25 @@ class Requests:
             inputs = codec.read_tensors(request.inputs, payloads)
         except ValueError as error:
             raise InvalidArgumentError(f"{model.name}: input {error}") from None
-        return await model.infer(inputs, request.outputs, request.output_formats, request.priority, deadline)
+        outputs = await model.infer(inputs, request.outputs, request.output_formats, request.priority, deadline)
+        formats = {each.descriptor.format for each in (*inputs.values(), *outputs)}
+        if formats == {"LINEAR"} and not request.shared_region:
+            names = [descriptor.tensor_name for descriptor, _ in outputs]
+
+            def write(places: Mapping[str, np.ndarray]) -> list[codec.Payload]:
+                tensors = [model.lay_out(name, places[name], "LINEAR") for name in names]
+                return codec.write_parts(InferResponse(), "outputs", tensors)
+
+            model.teach(form, {name: tensor.array for name, tensor in inputs.items()}, names, write)
+        return outputs
+
+
+def _form_of(request: InferRequest) -> Form:
+    """Takes out of `request` what differs from one to the next."""
+    request.id, request.timeout_microseconds = "", 0
+    for tensor in request.inputs:
+        tensor.data = b""
+    return "v1", request.SerializeToString()
 
 
 async def _serialize(reply: InferResponse, outputs: list[codec.Tensor], region: bytes, record: Record) -> bytes:

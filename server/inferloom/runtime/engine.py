@@ -170,10 +170,8 @@ class Engine:
             request.engine, request.plan = self, self._find(key)
         return request
 
-    def run_if_brief(
-        self, feeds: Mapping[str, np.ndarray], outputs: Sequence[str] | None = None
-    ) -> dict[str, np.ndarray] | None:
-        """The results, if the shapes show that they take next to no time. Otherwise, or if it fails, None."""
+    def shortcut(self, feeds: Mapping[str, np.ndarray], outputs: Sequence[str] | None) -> Shortcut | None:
+        """For requests of these shapes, if the shapes show that they take next to no time."""
         form = (*[(name, array.dtype, array.shape) for name, array in feeds.items()], *(outputs or ()))
         try:
             shortcut = self._shortcuts[form]
@@ -182,8 +180,22 @@ class Engine:
             if len(self._shortcuts) >= _MOST_SHORTCUTS:
                 self._shortcuts.clear()
             self._shortcuts[form] = shortcut
-        results = shortcut(feeds) if shortcut else None
-        return results and {name: results[name] for name in outputs or self._key.outputs}
+        return shortcut
+
+    def run_if_brief(
+        self, feeds: Mapping[str, np.ndarray], outputs: Sequence[str] | None = None
+    ) -> dict[str, np.ndarray] | None:
+        """The results, by a shortcut. None if there is none, or if it is in use or fails."""
+        if (shortcut := self.shortcut(feeds, outputs)) is None or not shortcut.turn.acquire(blocking=False):
+            return None
+        try:
+            for name, place in shortcut.inputs.items():
+                place[...] = feeds[name]
+            if not shortcut.run():
+                return None
+            return {name: shortcut.outputs[name].copy() for name in outputs or self._key.outputs}
+        finally:
+            shortcut.turn.release()
 
     def prepare(self, request: Request) -> None:
         """Build the variant that a request needs, which `run` would otherwise do while the others wait."""

@@ -24,6 +24,10 @@ class RequestLimits:
     max_streams: int
 
 
+def new_id() -> str:
+    return f"{random.getrandbits(64):016x}"
+
+
 class Record:
     """What is known of a request so far. As a context, it counts and logs the request by how the block ends."""
 
@@ -90,21 +94,25 @@ class Admission:
             self._streams -= 1
 
     def recording(self, request_id: str) -> Record:
-        return Record(request_id or f"{random.getrandbits(64):016x}", self._finish)
+        """A request with no id gets one if it is logged."""
+        return Record(request_id, self._finish)
 
     def _finish(self, record: Record, outcome: str, reason: str, seconds: float) -> None:
         model = record.model
-        (model.metrics.requests if model else self._metrics.unrouted)[outcome].inc()
         if model:
-            model.metrics.request_bytes.inc(record.request_bytes)
+            metrics = model.metrics
+            metrics.requests[outcome] += 1
+            metrics.request_bytes += record.request_bytes
             if outcome == "ok":
-                model.metrics.response_bytes.inc(record.response_bytes)
-                model.metrics.request_duration.observe(seconds)
+                metrics.response_bytes += record.response_bytes
+                metrics.request_duration.observe(seconds)
+        else:
+            self._metrics.unrouted[outcome] += 1
         if record.shared_bytes:
             self._metrics.shared_bytes.inc(record.shared_bytes)
         if not self._log_all and (outcome == "ok" or not self._may_log_failure()):
             return
-        request_id, reason = record.id[:_LONGEST_LOGGED_TEXT], reason[:_LONGEST_LOGGED_TEXT]
+        request_id, reason = record.id[:_LONGEST_LOGGED_TEXT] or new_id(), reason[:_LONGEST_LOGGED_TEXT]
         fields = {"request_id": request_id, "outcome": outcome, "seconds": round(seconds, 6)}
         if model:
             fields |= {"model": model.name, "version": model.version}

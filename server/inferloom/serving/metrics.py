@@ -2,11 +2,16 @@
 
 No label value comes from a request. A model's series exist while it is served, and a request that reached no model
 is counted under model="".
+
+What changes with every request is counted in plain numbers, by the event loop alone, and read when it is scraped.
+prometheus_client's own counters each take a lock, and together cost more than a small network's run.
 """
 
 import asyncio
+import bisect
+import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -19,12 +24,14 @@ from prometheus_client import (
     disable_created_metrics,
     start_http_server,
 )
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from inferloom.errors import status_of
 from inferloom.runtime import cache_counts, gpu_usage
 
+# All start at zero, since Prometheus sees no increase in a series that first appears at one.
 OUTCOMES = (
     "ok",
     "cancelled",
@@ -55,6 +62,9 @@ class Metrics:
         ProcessCollector(registry=self.registry)
         self.registry.register(_CacheCounts())
         self.registry.register(_GpuUsage())
+        self.unrouted = dict.fromkeys(OUTCOMES, 0)
+        self._models: dict[tuple[str, str], ModelMetrics] = {}
+        self.registry.register(_Requests(self._models, self.unrouted))
         self._per_model: list[Any] = []
 
         def define(kind: Any, name: str, text: str, labels: tuple[str, ...] = (), **options: Any) -> Any:
@@ -63,23 +73,11 @@ class Metrics:
                 self._per_model.append(family)
             return family
 
-        def duration(name: str, text: str) -> Histogram:
-            return define(Histogram, f"{name}_duration_seconds", text, _MODEL, buckets=_SECONDS)
-
-        self.requests = define(Counter, "requests_total", "Inference requests that have ended.", (*_MODEL, "outcome"))
-        self.request_duration = duration(
-            "request", "Time from a successful request's arrival until its reply is ready."
-        )
-        self.request_bytes = define(Counter, "request_bytes_total", "Bytes of requests, shared memory too.", _MODEL)
-        self.response_bytes = define(Counter, "response_bytes_total", "Bytes of replies, shared memory too.", _MODEL)
         self.shared_bytes = define(Counter, "shared_memory_bytes_total", "Bytes that went through shared memory.")
 
-        self.queue_duration = duration("queue", "Time a request waited for its batch.")
         self.queue_depth = define(Gauge, "queue_depth", "Requests waiting for a batch.", _MODEL)
         self.queued_bytes = define(Gauge, "queued_bytes", "Bytes of the requests that are waiting or running.")
         self.open_streams = define(Gauge, "open_streams", "Inference streams, sessions and workspaces that are open.")
-        self.batch_duration = duration("batch", "Time a batch took to compute.")
-        self.batch_size = define(Histogram, "batch_size", "Requests in a batch.", _MODEL, buckets=_BATCH_SIZES)
 
         self.models = define(Gauge, "models_loaded", "Model versions in memory.")
         self.model_memory = define(Gauge, "model_memory_bytes", "Bytes of weights that a model holds.", _MODEL)
@@ -87,11 +85,11 @@ class Metrics:
             Gauge, "model_load_duration_seconds", "Time taken by a model's latest load.", _MODEL
         )
         self.evictions = define(Counter, "evictions_total", "Times a model was unloaded to make room.", _MODEL)
-        self._loads = _series_by_outcome(define(Counter, "loads_total", "Loads that have ended.", ("outcome",)))
+        loads = define(Counter, "loads_total", "Loads that have ended.", ("outcome",))
+        self._loads = {outcome: loads.labels(outcome) for outcome in OUTCOMES}
         self._load_duration = define(
             Histogram, "load_duration_seconds", "Time a successful load took.", buckets=_LOAD_SECONDS
         )
-        self.unrouted = _series_by_outcome(self.requests, "", "")
 
     @contextmanager
     def expose(self, host: str, port: int) -> Iterator[int]:
@@ -114,10 +112,14 @@ class Metrics:
         self._loads["ok"].inc()
         self._load_duration.observe(time.perf_counter() - start)
 
+    def of_model(self, name: str, version: int) -> "ModelMetrics":
+        if (labels := (name, str(version))) not in self._models:
+            self._models[labels] = ModelMetrics(self, labels)
+        return self._models[labels]
+
     def remove(self, name: str, version: int) -> None:
         """Stop showing a model's series. Those who hold them may go on using them."""
-        for outcome in OUTCOMES:
-            self.requests.remove(name, version, outcome)
+        del self._models[name, str(version)]
         for family in self._per_model:
             family.remove(name, version)
 
@@ -135,46 +137,88 @@ class Totals(NamedTuple):
     last_run: float
 
 
+class Tally:
+    """The numbers behind a histogram."""
+
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self.bounds, self.counts, self.sum = bounds, [0] * (len(bounds) + 1), 0.0
+
+    def observe(self, amount: float) -> None:
+        self.counts[bisect.bisect_left(self.bounds, amount)] += 1
+        self.sum += amount
+
+    def buckets(self) -> list[tuple[str, float]]:
+        bounds = [*map(floatToGoString, self.bounds), "+Inf"]
+        return list(zip(bounds, itertools.accumulate(self.counts), strict=True))
+
+
 class ModelMetrics:
     """The series of one model version. They carry on through reloads and evictions."""
 
-    def __init__(self, metrics: Metrics, name: str, version: int) -> None:
-        labels = (name, str(version))
-        self.requests = _series_by_outcome(metrics.requests, *labels)
-        self.request_duration = metrics.request_duration.labels(*labels)
-        self.request_bytes = metrics.request_bytes.labels(*labels)
-        self.response_bytes = metrics.response_bytes.labels(*labels)
+    def __init__(self, metrics: Metrics, labels: tuple[str, str]) -> None:
+        self.requests = dict.fromkeys(OUTCOMES, 0)
+        self.request_bytes = self.response_bytes = 0
+        self.request_duration, self.queue_duration, self.batch_duration = (Tally(_SECONDS) for _ in range(3))
+        self.batch_size = Tally(_BATCH_SIZES)
         self.queue_depth = metrics.queue_depth.labels(*labels)
         self.memory = metrics.model_memory.labels(*labels)
         self.load_duration = metrics.model_load_duration.labels(*labels)
         self.evictions = metrics.evictions.labels(*labels)
-        self._queue_duration = metrics.queue_duration.labels(*labels)
-        self._batch_duration = metrics.batch_duration.labels(*labels)
-        self._batch_size = metrics.batch_size.labels(*labels)
         self._compute_seconds = self._last_run = 0.0
 
-    def record_batch(self, waits: list[float], seconds: float) -> None:
+    def record_batch(self, waits: Sequence[float], seconds: float) -> None:
         for wait in waits:
-            self._queue_duration.observe(wait)
-        self._batch_duration.observe(seconds)
-        self._batch_size.observe(len(waits))
+            self.queue_duration.observe(wait)
+        self.batch_duration.observe(seconds)
+        self.batch_size.observe(len(waits))
         self._compute_seconds += seconds * len(waits)
         self._last_run = time.time()
 
     def totals(self) -> Totals:
-        def read(series: Any, suffix: str) -> float:
-            return next(each.value for each in series.collect()[0].samples if each.name.endswith(suffix))
-
         return Totals(
-            succeeded=int(read(self.requests["ok"], "_total")),
-            failed=int(sum(read(series, "_total") for outcome, series in self.requests.items() if outcome != "ok")),
-            run=int(read(self._queue_duration, "_count")),
-            batches=int(read(self._batch_size, "_count")),
-            request_seconds=read(self.request_duration, "_sum"),
-            queue_seconds=read(self._queue_duration, "_sum"),
+            succeeded=self.requests["ok"],
+            failed=sum(self.requests.values()) - self.requests["ok"],
+            run=sum(self.queue_duration.counts),
+            batches=sum(self.batch_size.counts),
+            request_seconds=self.request_duration.sum,
+            queue_seconds=self.queue_duration.sum,
             compute_seconds=self._compute_seconds,
             last_run=self._last_run,
         )
+
+
+class _Requests(Collector):
+    def __init__(self, models: dict[tuple[str, str], ModelMetrics], unrouted: dict[str, int]) -> None:
+        self._models, self._unrouted = models, unrouted
+
+    def collect(self) -> Iterator[Metric]:
+        models = self._models.copy().items()
+        ended = CounterMetricFamily(
+            "inferloom_requests", "Inference requests that have ended.", labels=(*_MODEL, "outcome")
+        )
+        for labels, counts in [(("", ""), self._unrouted), *((labels, each.requests) for labels, each in models)]:
+            for outcome in OUTCOMES:
+                ended.add_metric((*labels, outcome), counts[outcome])
+        yield ended
+        for name, text in (
+            ("request_bytes", "Bytes of requests, shared memory too."),
+            ("response_bytes", "Bytes of replies, shared memory too."),
+        ):
+            counter = CounterMetricFamily(f"inferloom_{name}", text, labels=_MODEL)
+            for labels, model in models:
+                counter.add_metric(labels, getattr(model, name))
+            yield counter
+        for name, unit, text in (
+            ("request_duration", "seconds", "Time from a successful request's arrival until its reply is ready."),
+            ("queue_duration", "seconds", "Time a request waited for its batch."),
+            ("batch_duration", "seconds", "Time a batch took to compute."),
+            ("batch_size", "", "Requests in a batch."),
+        ):
+            histogram = HistogramMetricFamily(f"inferloom_{name}", text, labels=_MODEL, unit=unit)
+            for labels, model in models:
+                tally: Tally = getattr(model, name)
+                histogram.add_metric(labels, tally.buckets(), tally.sum)
+            yield histogram
 
 
 class _GpuUsage(Collector):
@@ -204,8 +248,3 @@ class _CacheCounts(Collector):
 def outcome_of(error: BaseException) -> str:
     outcome = "cancelled" if isinstance(error, asyncio.CancelledError) else status_of(error).lower()
     return outcome if outcome in OUTCOMES else "internal"
-
-
-def _series_by_outcome(counter: Counter, *labels: str) -> dict[str, Counter]:
-    """All start at zero, since Prometheus sees no increase in a series that first appears at one."""
-    return {outcome: counter.labels(*labels, outcome) for outcome in OUTCOMES}

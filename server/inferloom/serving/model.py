@@ -15,9 +15,10 @@ from inferloom.runtime import Engine, Request
 from inferloom.serving.batching import BatchQueue, queue_is_full
 from inferloom.serving.interface import Interface
 from inferloom.serving.metrics import ModelMetrics
+from inferloom.serving.replays import Form, Replays, Write
 from inferloom.serving.sequences import Sequences
 from inferloom.serving.settings import ModelSettings
-from inferloom_client.codec import Tensor, check_shape, describe_array
+from inferloom_client.codec import Payload, Tensor, check_shape, describe_array
 from inferloom_client.descriptors import Description
 from inferloom_client.formats import pack, unpack
 
@@ -33,6 +34,7 @@ class Model:
         self.outputs = {descriptor.tensor_name: descriptor for descriptor in self.description.outputs}
         self.engine, self.interface, self._settings = engine, Interface(engine, settings), settings
         self.sequences = Sequences(name, self.interface.new_state, settings.sequences)
+        self._replays = Replays(engine, metrics)
         self._queue = BatchQueue(name, engine.run, settings.batching, metrics, engine.concurrency)
         # Other plans, such as those for inner tensors, are built here so that the queue never waits for a compiler.
         self._builder = ThreadPoolExecutor(1, thread_name_prefix="inferloom-build")
@@ -60,6 +62,7 @@ class Model:
             return False
         self.engine, self.interface, self._settings, self._queue.run_batch = engine, interface, settings, engine.run
         self.sequences = Sequences(self.name, interface.new_state, settings.sequences)
+        self._replays = Replays(engine, self.metrics)
         return True
 
     async def describe(
@@ -73,6 +76,14 @@ class Model:
             except ValueError as error:
                 raise InvalidArgumentError(f"{self.name}: input {name!r}: {error}") from None
         return await asyncio.to_thread(self.engine.describe, shapes, formats, profile)
+
+    def replay(self, form: Form, payloads: Sequence[Payload]) -> bytes | None:
+        """The reply, if the model is idle and has been taught this form."""
+        return self._replays.run(form, payloads) if self._queue.is_idle else None
+
+    def teach(self, form: Form, feeds: Mapping[str, np.ndarray], outputs: Sequence[str], write: Write) -> None:
+        if self._queue.is_idle:
+            self._replays.learn(form, feeds, outputs, write)
 
     async def infer(
         self,
@@ -90,7 +101,7 @@ class Model:
             )
         feeds = {name: unpack(array, descriptor) for name, (descriptor, array) in inputs.items()}
         results = await self.run(feeds, wanted, priority, deadline)
-        return [self._lay_out(name, results[name], formats.get(name) or "LINEAR") for name in wanted]
+        return [self.lay_out(name, results[name], formats.get(name) or "LINEAR") for name in wanted]
 
     async def run(
         self,
@@ -104,7 +115,7 @@ class Model:
         # A brief request takes less time than handing it to a thread and back.
         is_first = self._queue.is_idle and (start := time.monotonic()) < deadline
         if is_first and (results := self.engine.run_if_brief(feeds, outputs)):
-            self.metrics.record_batch([0.0], time.monotonic() - start)
+            self.metrics.record_batch((0.0,), time.monotonic() - start)
             return results
         request = self.engine.request(feeds, outputs)
         if request.engine and request.plan is None:
@@ -135,7 +146,7 @@ class Model:
             # Its error's traceback holds this frame, which would tie the request's tensors into a cycle.
             del building
 
-    def _lay_out(self, name: str, array: np.ndarray, format: str) -> Tensor:
+    def lay_out(self, name: str, array: np.ndarray, format: str) -> Tensor:
         try:
             descriptor = describe_array(name, array.dtype, array.shape, format, self.outputs.get(name))
         except ValueError as error:

@@ -80,8 +80,17 @@ class Repository:
 
     async def find(self, name: str, version: int | None) -> Model:
         """That version, or by default the highest. It takes requests until the caller next waits."""
-        while (entry := await self.lookup(name, version)).model is None:
-            await self._wait_for_load(entry, may_fall_back=version is None)
+        while (model := self.at_hand(name, version)) is None:
+            if (entry := await self.lookup(name, version)).model is None:
+                await self._wait_for_load(entry, may_fall_back=version is None)
+        return model
+
+    def at_hand(self, name: str, version: int | None) -> Model | None:
+        """What `find` gives, if that takes no waiting."""
+        versions = self._entries.get(name)
+        entry = versions and versions.get(max(versions) if version is None else version)
+        if not entry or entry.model is None:
+            return None
         entry.last_used = time.monotonic()
         return entry.model
 
@@ -245,7 +254,7 @@ class Repository:
     def _put(self, name: str, version: int, files: Files) -> Entry:
         if old := self.entry(name, version):
             self._retire(old)
-        entry = Entry(name, version, files, ModelMetrics(self._metrics, name, version))
+        entry = Entry(name, version, files, self._metrics.of_model(name, version))
         self._entries.setdefault(name, {})[version] = entry
         return entry
 

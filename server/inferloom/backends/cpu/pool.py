@@ -17,7 +17,8 @@ from inferloom.backends.cpu.target import host, usable_cores
 
 _libc = ctypes.CDLL(None)
 _Run = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 7)
-_RunBriefly = ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 3, ctypes.c_void_p, *[ctypes.c_int64] * 3)
+# With no declared arguments, ctypes passes its own values without converting them at every call.
+_RunBriefly = ctypes.PYFUNCTYPE(None)
 
 
 class Pool:
@@ -46,7 +47,8 @@ class Pool:
     def prepare(self, steps: int, step_count: int, table: int, scratch: int) -> Callable[[], None]:
         """`run` for one brief request, on the caller's thread. It keeps the GIL, which is slow to get back."""
         # With one thread it never looks at the pool.
-        return functools.partial(self._run_briefly, 0, steps, step_count, (ctypes.c_int64 * 4)(table), 1, 1, scratch)
+        pool, first, count, one, room = map(ctypes.c_int64, (0, steps, step_count, 1, scratch))
+        return functools.partial(self._run_briefly, pool, first, count, (ctypes.c_int64 * 4)(table), one, one, room)
 
     def _start_afresh(self) -> None:
         self._words = reserve(8 * (Shared.END + self.size * Own.END)).view(np.int64)

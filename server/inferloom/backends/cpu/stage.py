@@ -14,7 +14,6 @@ from inferloom.backends.cpu.compiler import Library
 from inferloom.backends.cpu.memory import Memory, address_of
 from inferloom.backends.cpu.pool import Pool
 from inferloom.backends.cpu.runner import LEAST_SHARED_WORK
-from inferloom.backends.cpu.shortcut import FixedRun
 from inferloom.backends.cpu.tiles import Tiles
 from inferloom.backends.lowering import Program
 from inferloom.backends.lowering.binding import Argument
@@ -96,8 +95,15 @@ class CpuStage(CompiledStage):
         arrays = [*((given | inputs)[name] for name in self.inputs), *rest]
         table = self._binder.table(binding, list(map(address_of, arrays)))
         table[Header.CANCELLATION] = (never := Cancellation()).address
-        run = self._resources.pool.prepare(self._steps_address, len(self._steps), address_of(table), scratch)
-        return FixedRun(inputs, dict(zip(self.outputs, rest, strict=False)), table, run, turn, (self, given, never))
+        launch = self._resources.pool.prepare(self._steps_address, len(self._steps), address_of(table), scratch)
+        status = table.data[Header.STATUS :]
+
+        def run() -> bool:
+            status[0] = 0
+            launch()
+            return not status[0]
+
+        return Shortcut(inputs, dict(zip(self.outputs, rest, strict=False)), run, turn, (self, given, never))
 
     def run_timed(self, frame: Frame) -> None:
         self.run([frame])

@@ -74,9 +74,10 @@ def split(buffer: bytes) -> tuple[str, bytes, list[codec.Payload]]:
         request = ModelInferRequest.FromString(carved[0] if carved else buffer)
     except DecodeError:
         raise invalid_message(ModelInferRequest) from None
-    id, payloads = request.id, carved[1] if carved else request.raw_input_contents[:]
+    id, raw = request.id, request.raw_input_contents
+    payloads = carved[1] if carved else raw[:]
     request.id = ""
-    request.ClearField("raw_input_contents")
+    del raw[:]
     return id, request.SerializeToString(), payloads  # type: ignore[return-value]
 
 

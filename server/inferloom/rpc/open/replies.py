@@ -22,18 +22,11 @@ _RAW = ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
 _RESPONSE = ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER
 
 
-def serialize(
-    model: Model,
-    id: str,
-    outputs: Sequence[Output],
-    results: Mapping[str, np.ndarray],
-    regions: Mapping[str, Region],
-    on_stream: bool,
-) -> tuple[bytes, int]:
-    """The message, and how many bytes went to shared memory instead."""
+def write(
+    model: Model, outputs: Sequence[Output], results: Mapping[str, np.ndarray], regions: Mapping[str, Region]
+) -> tuple[list[Payload], int]:
+    """The parts for `finish`, and how many bytes went to shared memory instead."""
     parts: list[Payload] = [_serialize_model(model.name, model.version)]
-    if id:
-        parts += frame(_ID, len(encoded := id.encode())), encoded
     written, interface = 0, model.interface
     for output in outputs:
         name, classes, place = output
@@ -52,12 +45,18 @@ def serialize(
         except ValueError as error:
             raise InvalidArgumentError(f"{model.name}: output {name!r}: {error}") from None
         parts += head, frame(_RAW, len(data)), data
+    return parts, written
+
+
+def finish(model: Model, id: str, parts: list[Payload], on_stream: bool) -> bytes:
+    if id:
+        parts += frame(_ID, len(encoded := id.encode())), encoded
     size = sum(map(len, parts))
     if size > MAX_MESSAGE_BYTES - 64:
         raise ResourceExhaustedError(f"{model.name}: the outputs take {size} bytes, and a message holds under 2 GiB")
     if on_stream:
         parts.insert(0, frame(_RESPONSE, size + len(_FINAL)) + _FINAL)
-    return b"".join(parts), written
+    return b"".join(parts)
 
 
 def serialize_failure(id: str, message: str) -> bytes:

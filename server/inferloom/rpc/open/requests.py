@@ -13,7 +13,7 @@ from inferloom.rpc.open.regions import Region, Regions
 from inferloom.rpc.reading import request_id_of
 from inferloom.rpc.status import explain
 from inferloom.serving import open_tensors
-from inferloom.serving.admission import Admission
+from inferloom.serving.admission import Admission, Record
 from inferloom.serving.interface import Arrays
 from inferloom.serving.model import Model
 from inferloom.serving.repository import Repository
@@ -40,25 +40,15 @@ class OpenRequests:
                 record.id = id or record.id
                 call = calls.read_call(rest)
                 record.request_bytes = len(buffer) + call.shared_input_bytes
-                regions: dict[str, Region] = {}
-                if call.places:
-                    self._access.require_shared_memory(metadata)
-                    regions = {place.region: self._regions.holding(place) for place in call.places}
-                deadline = math.inf if time_left is None else time.monotonic() + time_left
-                with self._admission.holding(record.request_bytes):
-                    record.model = model = await self._repository.find(call.model, call.version)
-                    outputs = call.outputs or [Output(name) for name in model.interface.outputs]
-                    names = [output.name for output in outputs]
-                    self._access.require_outputs(metadata, model, names)
-                    run = _run_in_sequence if call.sequence else _run
-                    results = await run(model, call, payloads, regions, names, deadline)
-                    arguments = (model, id, outputs, results, regions, on_stream)
-                    if regions and sum(array.nbytes for array in results.values()) > _THREADED_BYTES:
-                        reply, written = await asyncio.to_thread(replies.serialize, *arguments)
-                    else:
-                        reply, written = replies.serialize(*arguments)
-                record.response_bytes = len(reply) + written
-                record.shared_bytes = call.shared_input_bytes + written
+                model = self._repository.at_hand(call.model, call.version)
+                if model and (replayed := model.replay(("open", rest), payloads)):
+                    record.model, reply = model, replies.finish(model, id, [replayed], on_stream)
+                else:
+                    with self._admission.holding(record.request_bytes):
+                        deadline = math.inf if time_left is None else time.monotonic() + time_left
+                        model, parts = await self._infer(call, rest, payloads, metadata, deadline, record)
+                        reply = replies.finish(model, id, parts, on_stream)
+                record.response_bytes += len(reply)
                 return reply
         except Exception as error:
             if isinstance(error, DeviceError):
@@ -67,14 +57,32 @@ class OpenRequests:
                 raise
             return replies.serialize_failure(id, explain(error)[1])
 
-
-async def _run(
-    model: Model, call: Call, payloads: list[Payload], regions: Mapping[str, Region], names: list[str], deadline: float
-) -> Arrays:
-    if call.start or call.end:
-        raise InvalidArgumentError(f"{model.name}: sequence_start and sequence_end need a sequence_id other than 0")
-    feeds = await _gather(model, call, payloads, regions)
-    return await _submit(model, call, feeds, names, deadline)
+    async def _infer(
+        self, call: Call, rest: bytes, payloads: list[Payload], metadata: Metadata, deadline: float, record: Record
+    ) -> tuple[Model, list[Payload]]:
+        regions: dict[str, Region] = {}
+        if call.places:
+            self._access.require_shared_memory(metadata)
+            regions = {place.region: self._regions.holding(place) for place in call.places}
+        record.model = model = await self._repository.find(call.model, call.version)
+        outputs = call.outputs or [Output(name) for name in model.interface.outputs]
+        names = [output.name for output in outputs]
+        self._access.require_outputs(metadata, model, names)
+        if call.sequence:
+            results = await _run_in_sequence(model, call, payloads, regions, names, deadline)
+        elif call.start or call.end:
+            raise InvalidArgumentError(f"{model.name}: sequence_start and sequence_end need a sequence_id other than 0")
+        else:
+            feeds = await _gather(model, call, payloads, regions)
+            results = await _submit(model, call, feeds, names, deadline)
+            if len(payloads) == len(feeds) and not regions and not any(output.classes for output in outputs):
+                model.teach(("open", rest), feeds, names, lambda places: replies.write(model, outputs, places, {})[0])
+        if regions and sum(array.nbytes for array in results.values()) > _THREADED_BYTES:
+            parts, written = await asyncio.to_thread(replies.write, model, outputs, results, regions)
+        else:
+            parts, written = replies.write(model, outputs, results, regions)
+        record.response_bytes, record.shared_bytes = written, call.shared_input_bytes + written
+        return model, parts
 
 
 async def _run_in_sequence(
