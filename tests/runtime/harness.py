@@ -1,6 +1,7 @@
 """Builds small networks from text, and loads them on each back end that is under test."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -29,7 +30,9 @@ def load_with(model, create, **options):
     return inferloom.Network(Engine(model, Given(**options)))
 
 
-def on_cpu(target):
+def on_cpu(target, throttles=False):
+    """Test cases are small, and would never use the widest vectors of a processor that `throttles`."""
+    target = replace(target, throttles=throttles)
     return lambda model, **options: load_with(model, lambda each: CpuBackend(each, target, GuardedMemory()), **options)
 
 

@@ -260,3 +260,22 @@ def test_without_the_instructions_bfloat16_stays_float32_and_says_so(caplog):
     with caplog.at_level(logging.WARNING):
         check_against_reference(on_cpu(PLAIN[0])(case.model, precision="bf16"), case.model, case.requests)
     assert [record.getMessage().endswith("stay in fp32") for record in caplog.records] == [True]
+
+
+@pytest.mark.skipif(host().vector_bits < 512, reason="needs AVX-512")
+@pytest.mark.parametrize(
+    ("body", "shape", "bits"),
+    [
+        ("y = Transpose(x)", "n,32", 256),
+        ("a = MatMul(x, w); y = Softmax(a)", "1,32", 256),
+        ("a = MatMul(x, w); y = Softmax(a)", "n,32", 512),
+        ("a = MatMul(x, w); y = Softmax(a)", "4000,32", 512),
+    ],
+)
+def test_slight_stages_spare_the_clock_of_a_processor_that_throttles(body, shape, bits, monkeypatch):
+    model, used = build(body, {"x": f"float[{shape}]"}, {"w": "float[32,24]"}), set()
+    compile = backend.cached_object
+    monkeypatch.setattr(backend, "cached_object", lambda *given: used.add(given[1].vector_bits) or compile(*given))
+    network = on_cpu(host(), throttles=True)(model)
+    check_against_reference(network, model, [random_feeds({"x": f"float[{shape}]"}, {"n": 7})])
+    assert used == {bits}

@@ -26,12 +26,14 @@ from inferloom.backends.cpu.tiles import Tiles
 from inferloom.backends.lowering import Program
 from inferloom.backends.lowering.binding import Address, Argument
 from inferloom.backends.lowering.launches import Attention, Launch, Product, Sweep
-from inferloom.backends.lowering.terms import BOOL, FLOAT32, Check, Constant, working_type
+from inferloom.backends.lowering.terms import BOOL, FLOAT32, Check, Constant, Load, working_type
 from inferloom.backends.lowering.views import Buffer, View
 from inferloom.graph.facts import fact
 
 _log = logging.getLogger(__name__)
 
+# Operations and bytes that take a few microseconds.
+_SLIGHT_WORK = 2**19
 # Tiles serve every network, so they stay loaded: for each set, its code and the table of its functions.
 _loaded_tiles: dict[Tiles, tuple[Library, View]] = {}
 
@@ -71,17 +73,18 @@ class CpuBackend(Backend):
     def compile(self, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], progress: Progress) -> Stage:
         program = lowering.lower(nodes, outputs, self._operand_type)
         compiled = Compiled(Program([], program.inputs, program.outputs))
+        target = self._target.narrowed() if self._target.throttles and _is_slight(program) else self._target
         rows = []
         for done, launch in enumerate(program.launches):
             progress("compiling", done, len(program.launches))
-            *preparing, last = self._kernels(launch)
+            *preparing, last = self._kernels(launch, target)
             last.cost = launch.cost
             rows.append([argument for kernel in (*preparing, last) for argument in kernel.row])
             for kernel in (*preparing, last):
                 name = f"{ENTRY}_{hashlib.sha256(kernel.source.encode()).hexdigest()[:32]}"
                 if name not in compiled.objects:
                     source = kernel.source.replace(f"@{ENTRY}(", f"@{name}(")
-                    compiled.objects[name] = cached_object(source, self._target, self._cache)
+                    compiled.objects[name] = cached_object(source, target, self._cache)
                 compiled.steps.append(Step(self.name, launch.layers, kernel.name))
                 compiled.calls.append(Call(name, [_portable(each) for each in kernel.row], kernel.cost))
         places = overwritten(program, rows)
@@ -119,15 +122,15 @@ class CpuBackend(Backend):
     def _load(self, objects: list[bytes]) -> Library:
         return Library(objects, self._target)
 
-    def _kernels(self, launch: Launch | Sweep) -> Iterator[Kernel]:
+    def _kernels(self, launch: Launch | Sweep, target: Target) -> Iterator[Kernel]:
         if isinstance(launch, Sweep):
-            yield sweep_kernel(launch, self._target)
+            yield sweep_kernel(launch, target)
         elif isinstance(launch.core, Product):
-            yield from product_kernels(launch, self._target, self._weights, self._tile_table)
+            yield from product_kernels(launch, target, self._weights, self._tile_table)
         elif isinstance(launch.core, Attention):
-            yield attention_kernel(launch, self._target, self._tile_table)
+            yield attention_kernel(launch, target, self._tile_table)
         else:
-            yield loop_kernel(launch, self._target)
+            yield loop_kernel(launch, target)
 
     def _operand_type(self, dtype: np.dtype) -> np.dtype:
         return BFLOAT16 if self._is_reduced and dtype == FLOAT32 else working_type(dtype)
@@ -140,6 +143,16 @@ class CpuBackend(Backend):
             entries = [library.address(name) for name in tiles.names()]
             _loaded_tiles.setdefault(tiles, (library, View.of(np.array(entries, np.int64), tiles)))
         return Address(_loaded_tiles[tiles][1].buffer)
+
+
+def _is_slight(program: Program) -> bool:
+    """Whether wide vectors would gain it next to nothing at any size: it is small and fixed, or it only moves data."""
+    launches = [launch for launch in program.launches if isinstance(launch, Launch)]
+    if len(launches) < len(program.launches):
+        return False
+    work = sum(each for launch in launches for each in launch.cost)
+    is_small = isinstance(work, int) and work <= _SLIGHT_WORK
+    return is_small or all(isinstance(launch.term, Load) and not launch.term.parts for launch in launches)
 
 
 def _moved(argument: Argument | Check | Tiles, places: Mapping[Buffer, Buffer]) -> Argument | Check | Tiles:

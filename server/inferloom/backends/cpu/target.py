@@ -26,6 +26,8 @@ class Target:
     pairs: bool = False
     # Whether its second-level cache is too slow to feed the widest tiles.
     wants_tall_tiles: bool = False
+    # Whether one 512-bit instruction lowers the core's clock for the next millisecond or so.
+    throttles: bool = False
 
     def lanes(self, bits: int = 32) -> int:
         return self.vector_bits // bits
@@ -37,6 +39,10 @@ class Target:
     @property
     def multiplies_bfloat16(self) -> bool:
         return "avx512bf16" in self.needs
+
+    def narrowed(self) -> "Target":
+        """The same processor, using half of each register."""
+        return replace(_256_BITS, cpu=self.cpu, features=self.features)
 
     def extended(self, *features: str) -> "Target":
         return replace(self, needs=(*self.needs, *features))
@@ -53,10 +59,11 @@ class Target:
 
 _AVX2 = ("avx2", "fma", "f16c")
 _EXTENSIONS = {"AVX-512": ("avx512vnni", "avx512bf16"), "AVX2": ("avxvnni",)}
+_256_BITS = Target("AVX2", "x86_64", _AVX2, 256, 2)
 # Widest first.
 TARGETS = (
     Target("AVX-512", "x86_64", (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq"), 512, 4),
-    Target("AVX2", "x86_64", _AVX2, 256, 2),
+    _256_BITS,
     Target("SSE4.1", "x86_64", ("sse4.1",), 128, 2, has_half=False),
     Target("NEON", "aarch64", (), 128, 4),
 )
@@ -77,6 +84,7 @@ def host() -> Target | None:
         features=features.flatten(),
         pairs=is_widest and cpu == "znver5",
         wants_tall_tiles=is_widest and not cpu.startswith("znver"),
+        throttles=is_widest and cpu in ("skylake-avx512", "cascadelake"),
     )
 
 
