@@ -1,16 +1,20 @@
 """Passes tensors through a region: a file in /dev/shm that a client and a server on one host both open.
 
-A region is read and written with system calls and never mapped. So one that shrinks, vanishes or fills its file
-system gives an OSError, where a mapping would kill the process.
+Only system calls touch a region's bytes. So one that shrinks, vanishes or fills its file system gives an OSError, where
+touching a mapping would kill the process.
 """
 
 import contextlib
+import ctypes
 import errno
+import functools
+import mmap
 import os
 import stat
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -21,8 +25,10 @@ FOLDER = Path("/dev/shm")
 KEY_BYTES = 16
 REGION_PATTERN = "inferloom-" + "[0-9a-f]" * 2 * KEY_BYTES
 SMALLEST_SHARED_BYTES = 128 << 10
-# One core cannot use all of the memory's speed, so two share a large read. Writes to one file would take turns.
-_SMALLEST_SPLIT_BYTES = 4 << 20
+# One core cannot use all of the memory's speed, so two share a large copy.
+_SMALLEST_SPLIT_BYTES = 2 << 20
+
+_Result = TypeVar("_Result")
 
 
 def region_path(key: bytes) -> Path:
@@ -88,18 +94,58 @@ def read_range(descriptor: int, offset: int, size: int) -> memoryview:
 
     if size < _SMALLEST_SPLIT_BYTES:
         fill(0, size)
-        return data
-    with ThreadPoolExecutor(1) as other:
-        second_half = other.submit(fill, size // 2, size)
-        fill(0, size // 2)
-        second_half.result()
+    else:
+        _side_by_side(lambda: fill(0, size // 2), lambda: fill(size // 2, size))
     return data
 
 
 def write_range(descriptor: int, offset: int, data: Payload) -> None:
-    done = 0
-    while done < len(data):
-        done += os.pwrite(descriptor, data[done:], offset + done)
+    view, size = memoryview(data), len(data)
+
+    def write(start: int, stop: int) -> None:
+        while start < stop:
+            start += os.pwrite(descriptor, view[start:stop], offset + start)
+
+    if size < _SMALLEST_SPLIT_BYTES:
+        return write(0, size)
+    # Mapping takes time, so that part is the smaller. It starts on a page.
+    cut = size * 4 // 7
+    cut -= (offset + cut) % mmap.ALLOCATIONGRANULARITY
+    done = _side_by_side(lambda: write(0, cut), lambda: _write_mapped(descriptor, offset + cut, view[cut:]))
+    write(cut + done, size)
+
+
+def _write_mapped(descriptor: int, offset: int, data: memoryview) -> int:
+    """The bytes that it could write. Plain writes to a file take turns, but system copies into a mapping do not."""
+    try:
+        mapping = mmap.mmap(descriptor, len(data), mmap.MAP_SHARED | mmap.MAP_POPULATE, offset=offset)
+    except (OSError, ValueError):  # The file does not reach that far yet.
+        return 0
+    with mapping:
+        source, target = ((ctypes.c_size_t * 2)(_address(each), len(data)) for each in (data, mapping))
+        one, no_flags = ctypes.c_ulong(1), ctypes.c_ulong(0)
+        copy = ctypes.CFUNCTYPE(ctypes.c_ssize_t)(("process_vm_writev", ctypes.pythonapi))
+        return max(0, int(copy(os.getpid(), source, one, target, one, no_flags)))
+
+
+def _address(buffer: memoryview | mmap.mmap) -> int:
+    return np.frombuffer(buffer, np.uint8).ctypes.data
+
+
+def _side_by_side(here: Callable[[], None], there: Callable[[], _Result]) -> _Result:
+    """Both have ended when it returns or raises, since the caller then closes the file."""
+    other = _helpers(os.getpid()).submit(there)
+    try:
+        here()
+    finally:
+        wait([other])
+    return other.result()
+
+
+@functools.cache
+def _helpers(process: int) -> ThreadPoolExecutor:
+    """A forked child has none of its parent's threads."""
+    return ThreadPoolExecutor(thread_name_prefix="inferloom-copy")
 
 
 @contextlib.contextmanager

@@ -134,3 +134,22 @@ def test_a_large_range_is_read_whole_in_two_halves(tmp_path):
     (file := tmp_path / "region").write_bytes(content := np.random.default_rng(0).bytes(2**23))
     with file.open("rb") as region:
         assert read_range(region.fileno(), 3, 2**22 + 5) == content[3 : 2**22 + 8]
+
+
+@pytest.mark.parametrize("size_before", [0, 2**22, 2**24])
+def test_a_large_range_is_written_whole_whatever_the_file_held(region, size_before):
+    os.write(region.descriptor, b"\1" * size_before)
+    shared_memory.write_range(region.descriptor, 3, content := np.random.default_rng(0).bytes(2**22 + 5))
+    expected = bytearray((b"\1" * size_before).ljust(3, b"\0"))
+    expected[3 : 2**22 + 8] = content
+    assert os.pread(region.descriptor, 2**25, 0) == expected
+
+
+def test_a_region_that_shrinks_under_a_mapping_is_still_written(region, monkeypatch):
+    address, content = shared_memory._address, np.random.default_rng(0).bytes(2**23)
+    os.ftruncate(region.descriptor, len(content))
+    monkeypatch.setattr(
+        shared_memory, "_address", lambda each: os.ftruncate(region.descriptor, 6 << 20) or address(each)
+    )
+    shared_memory.write_range(region.descriptor, 0, content)
+    assert os.pread(region.descriptor, 2**24, 0) == content

@@ -70,7 +70,7 @@ def _tensors(model: ir.Model) -> Iterator[tuple[_Holder, ir.TensorProtocol]]:
             for node in graph:
                 for name, attribute in node.attributes.items():
                     if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
-                        yield (node, name), attribute.as_tensor()
+                        yield (node, name), attribute.value
 
 
 def _put(holder: _Holder, tensor: ir.TensorProtocol) -> None:

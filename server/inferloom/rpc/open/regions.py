@@ -1,4 +1,4 @@
-"""The shared memory that clients have registered by name. It is read and written, never mapped, like our own."""
+"""The shared memory that clients have registered by name. Like our own, only system calls touch it."""
 
 import os
 import weakref
