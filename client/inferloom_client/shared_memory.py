@@ -134,7 +134,11 @@ def _address(buffer: memoryview | mmap.mmap) -> int:
 
 def _side_by_side(here: Callable[[], None], there: Callable[[], _Result]) -> _Result:
     """Both have ended when it returns or raises, since the caller then closes the file."""
-    other = _helpers(os.getpid()).submit(there)
+    try:
+        other = _helpers(os.getpid()).submit(there)
+    except RuntimeError:  # The main thread has returned, and pools take no more work.
+        here()
+        return there()
     try:
         here()
     finally:

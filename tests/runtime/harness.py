@@ -32,7 +32,7 @@ def load_with(model, create, **options):
 
 def on_cpu(target, throttles=False):
     """Test cases are small, and would never use the widest vectors of a processor that `throttles`."""
-    target = replace(target, throttles=throttles)
+    target = replace(target or host(), throttles=throttles)
     return lambda model, **options: load_with(model, lambda each: CpuBackend(each, target, GuardedMemory()), **options)
 
 

@@ -6,12 +6,15 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import grpc
 import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper
 
 from inferloom_client import Client
+from inferloom_client.v1.network_pb2 import InspectRequest
+from inferloom_client.v1.network_pb2_grpc import NetworkServiceStub
 from tests.server import graphs
 from tests.server.calls import factor, refused
 from tests.server_process import serve
@@ -102,6 +105,32 @@ def test_under_reloads_no_request_fails_and_each_answer_is_one_models(client, up
     for answers in (asker.result() for asker in askers):
         assert set(answers) <= {4, 9, 25, 49}
         assert (answers, answers[-1]) == (sorted(answers), 49)
+
+
+def test_under_reloads_a_question_about_one_graph_is_never_answered_from_another(channel, upload):
+    def with_layer(layer):
+        return graphs.parse(f"g (float[n] x) => (float[n] y) {{ [{layer}] y = Neg(x) }}")
+
+    name, stub, done = upload(with_layer("first")), NetworkServiceStub(channel), threading.Event()
+    pinned = InspectRequest(network=stub.Inspect(InspectRequest(network={"model": name})).network)
+
+    def ask():
+        answers = set()
+        while not done.is_set():
+            try:
+                answers.add(stub.Inspect(pinned).layers[1].name)
+            except grpc.RpcError as error:
+                answers.add(error.code().name)
+        return answers
+
+    with ThreadPoolExecutor() as threads:
+        askers = [threads.submit(ask) for _ in range(4)]
+        try:
+            for layer in ["second", "first"] * 12:
+                upload(with_layer(layer))
+        finally:
+            done.set()
+    assert set().union(*(asker.result() for asker in askers)) == {"first", "FAILED_PRECONDITION"}
 
 
 def test_threads_descriptors_and_mappings_level_off(server, client, tmp_path):

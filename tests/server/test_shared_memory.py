@@ -1,6 +1,8 @@
 """Large tensors go through shared memory unasked, and nothing that happens to a region harms either side."""
 
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -153,3 +155,16 @@ def test_a_region_that_shrinks_under_a_mapping_is_still_written(region, monkeypa
     )
     shared_memory.write_range(region.descriptor, 0, content)
     assert os.pread(region.descriptor, 2**24, 0) == content
+
+
+def test_a_thread_that_outlives_the_main_one_can_still_use_it(server):
+    script = """if True:
+        import sys, threading, numpy, inferloom_client
+        def later(client):
+            threading.main_thread().join()
+            print(client.infer("double", {"x": numpy.ones(2**20, "f")})["y"].sum())
+        threading.Thread(target=later, args=[inferloom_client.Client(*sys.argv[1:])]).start()
+    """
+    before = server.metric("inferloom_shared_memory_bytes_total")
+    assert float(subprocess.check_output([sys.executable, "-c", script, server.address, ADMIN], timeout=120)) == 2**21
+    assert server.metric("inferloom_shared_memory_bytes_total") - before == 2**23

@@ -211,6 +211,18 @@ def test_an_inner_tensor_comes_from_the_model_that_accepted_the_request(stub, up
     assert [first_output(each.result()) for each in (before, after)] == [[3], [4]]
 
 
+def test_an_inner_tensor_that_a_reload_removes_is_still_answered(upload, gate, stub):
+    def through(inner):
+        return graphs.parse(f"g (float[n] x) => (float[n] y) {{ {inner} = Neg(x) y = Relu({inner}) }}")
+
+    name = upload(through("t"))
+    with gate.closed():
+        running = stub.Infer.future(request(name, tensor("x", floats(HOLD)), outputs=["t"]))
+        eventually(gate.batches)
+        upload(through("renamed"))
+    assert first_output(running.result()) == [-HOLD]
+
+
 def test_a_fatal_device_error_fails_health_and_sigterm_drains(served_folder, tmp_path):
     gate = Gate(tmp_path)
     arguments = [served_folder / "double.onnx", "--drain-timeout", 1000]

@@ -14,8 +14,7 @@ from inferloom.rpc.sessions import Sessions, find_network
 from inferloom.rpc.status import Context, answering_errors
 from inferloom.runtime.network import Network
 from inferloom.serving.admission import Admission
-from inferloom.serving.inspection import profile
-from inferloom.serving.model import Model
+from inferloom.serving.inspection import Inspected, profile
 from inferloom.serving.repository import Repository
 from inferloom_client import codec
 from inferloom_client.layer_messages import write_layer, write_step, write_timing
@@ -34,7 +33,7 @@ class NetworkService:
         self._sessions = Sessions(repository, admission, stopping)
 
     def handlers(self) -> dict[str, grpc.RpcMethodHandler]:
-        def of_graph(answer: Callable[[Any, Any], Any]) -> Callable[[Model, Any], bytes]:
+        def of_graph(answer: Callable[[Any, Any], Any]) -> Callable[[Inspected, Any], bytes]:
             return lambda model, request: answer(model.engine.view, request).SerializeToString()
 
         return {
@@ -47,7 +46,7 @@ class NetworkService:
             "Session": grpc.stream_stream_rpc_method_handler(answering_errors(self._session)),
         }
 
-    def _question(self, request_type: Any, answer: Callable[[Model, Any], bytes]) -> grpc.RpcMethodHandler:
+    def _question(self, request_type: Any, answer: Callable[[Inspected, Any], bytes]) -> grpc.RpcMethodHandler:
         async def handle(buffer: bytes, context: Context) -> bytes:
             self._access.require_manage(metadata_of(context), _ACTION)
             request = parse(request_type, buffer)
@@ -69,7 +68,7 @@ class NetworkService:
         await self._sessions.serve(buffers, context)
 
 
-def _inspect(model: Model, request: messages.InspectRequest) -> bytes:
+def _inspect(model: Inspected, request: messages.InspectRequest) -> bytes:
     network, loader = Network(model.engine), model.engine.options.weights
     backends = [network.backend(each.name) for each in model.engine.preferences]
     return messages.InspectResponse(
@@ -83,7 +82,7 @@ def _inspect(model: Model, request: messages.InspectRequest) -> bytes:
     ).SerializeToString()
 
 
-def _get_weights(model: Model, request: messages.GetWeightsRequest) -> bytes:
+def _get_weights(model: Inspected, request: messages.GetWeightsRequest) -> bytes:
     return layers.with_tensors(
         model.name, messages.GetWeightsResponse(), layers.get_weights(model.engine.view, request)
     )

@@ -45,13 +45,14 @@ class Requests:
 
             timeout = request.timeout_microseconds / 1e6 or None
             deadline = time.monotonic() + min(timeout or math.inf, math.inf if time_left is None else time_left)
+            room = self._admission.holding(record.request_bytes)
             form, model = _form_of(request), self._repository.at_hand(request.model, version_of(request))
             if model and time.monotonic() < deadline and (replayed := model.replay(form, payloads)):
                 record.model, reply.version = model, model.version
                 record.response_bytes = len(whole := reply.SerializeToString() + replayed)
                 return whole
             try:
-                with self._admission.holding(record.request_bytes):
+                with room:
                     async with asyncio.timeout(timeout):
                         payloads = await self._fetch_shared(request, payloads, metadata, record)
                         outputs = await self._infer(request, form, payloads, metadata, deadline, record)

@@ -13,8 +13,7 @@ from inferloom.rpc.status import Context, StoppingError, explain
 from inferloom.rpc.streams import unless_stopping
 from inferloom.runtime.session import LocalSession
 from inferloom.serving.admission import Admission
-from inferloom.serving.inspection import Worker, check_digest, open_session
-from inferloom.serving.model import Model
+from inferloom.serving.inspection import Inspected, Worker, inspect, open_session
 from inferloom.serving.repository import Repository
 from inferloom_client import codec
 from inferloom_client.layer_messages import linear, write_layer
@@ -25,10 +24,8 @@ from inferloom_client.v1.network_pb2 import NetworkRef, SessionRequest, SessionR
 _CHUNK_BYTES = 1 << 20
 
 
-async def find_network(repository: Repository, network: NetworkRef) -> Model:
-    model = await repository.find(network.model, version_of(network))
-    await check_digest(model, network.graph_digest)
-    return model
+async def find_network(repository: Repository, network: NetworkRef) -> Inspected:
+    return await inspect(await repository.find(network.model, version_of(network)), network.graph_digest)
 
 
 class Sessions:
@@ -46,7 +43,7 @@ class Sessions:
             async with open_session(model) as (session, worker):
                 info = ModelInfo(name=model.name, version=model.version, loaded=True)
                 opened = SessionResponse.Opened(
-                    description=write_description(info, model.description),
+                    description=write_description(info, model.engine.describe()),
                     max_message_bytes=self._admission.limits.max_message_bytes,
                 )
                 await context.write(SessionResponse(open=opened).SerializeToString())

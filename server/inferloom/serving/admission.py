@@ -71,17 +71,17 @@ class Admission:
         metrics.open_streams.set_function(lambda: self._streams)
 
     def holding(self, size: int) -> _Room:
-        """Room for a request of `size` bytes, for a `with` block."""
+        """Room for a request of `size` bytes, for a `with` block. Raises at once if there is none."""
         limits = self.limits
+        if size <= limits.max_message_bytes and self._bytes + size <= limits.max_queued_bytes:
+            return _Room(self, size)
         for flag, limit in (("message", limits.max_message_bytes), ("queued", limits.max_queued_bytes)):
             if size > limit:
                 raise ResourceExhaustedError(f"the request is {size} bytes, and --max-{flag}-bytes is {limit}")
-        if self._bytes + size > limits.max_queued_bytes:
-            raise UnavailableError(
-                f"the server holds {self._bytes} bytes of requests and has no room for {size} more "
-                f"(--max-queued-bytes is {limits.max_queued_bytes}); try again later"
-            )
-        return _Room(self, size)
+        raise UnavailableError(
+            f"the server holds {self._bytes} bytes of requests and has no room for {size} more "
+            f"(--max-queued-bytes is {limits.max_queued_bytes}); try again later"
+        )
 
     @contextmanager
     def streaming(self) -> Iterator[None]:

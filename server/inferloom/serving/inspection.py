@@ -8,16 +8,25 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from inferloom.backends.base import Cancellation, Timing
 from inferloom.errors import FailedPreconditionError
+from inferloom.runtime import Engine
 from inferloom.runtime.session import LocalSession
 from inferloom.serving.model import Model
 
 _Result = TypeVar("_Result")
+
+
+class Inspected(NamedTuple):
+    """A model as it was at one moment. A reload may give the model itself another engine whenever the caller waits."""
+
+    name: str
+    version: int
+    engine: Engine
 
 
 class Worker:
@@ -34,7 +43,7 @@ class Worker:
 
 
 @asynccontextmanager
-async def open_session(model: Model) -> AsyncIterator[tuple[LocalSession, Worker]]:
+async def open_session(model: Inspected) -> AsyncIterator[tuple[LocalSession, Worker]]:
     """Call the session only through the worker. It keeps the model's engine, whatever becomes of the model."""
     with closing(Worker()) as worker:
         session = await worker.run(LocalSession, model.engine)
@@ -45,7 +54,7 @@ async def open_session(model: Model) -> AsyncIterator[tuple[LocalSession, Worker
             worker.run(session.close)
 
 
-async def profile(model: Model, feeds: Mapping[str, np.ndarray], runs: int) -> list[Timing]:
+async def profile(model: Inspected, feeds: Mapping[str, np.ndarray], runs: int) -> list[Timing]:
     cancellation = Cancellation()
     with closing(Worker()) as worker:
         try:
@@ -54,9 +63,11 @@ async def profile(model: Model, feeds: Mapping[str, np.ndarray], runs: int) -> l
             cancellation.cancel()
 
 
-async def check_digest(model: Model, digest: str) -> None:
-    """A client names slots by their positions, which would mean something else in another graph."""
-    if digest and digest != await asyncio.to_thread(lambda: model.engine.view.digest):
+async def inspect(model: Model, digest: str) -> Inspected:
+    """Checks `digest`, since a client names slots by positions that would mean something else in another graph."""
+    engine = model.engine
+    if digest and digest != await asyncio.to_thread(lambda: engine.view.digest):
         raise FailedPreconditionError(
             f"{model.name}: version {model.version} has been replaced by another graph; ask for its network again"
         )
+    return Inspected(model.name, model.version, engine)

@@ -82,7 +82,8 @@ class Model:
         return self._replays.run(form, payloads) if self._queue.is_idle else None
 
     def teach(self, form: Form, feeds: Mapping[str, np.ndarray], outputs: Sequence[str], write: Write) -> None:
-        if self._queue.is_idle:
+        # An inner tensor may be of an engine that has just been replaced.
+        if self._queue.is_idle and all(name in self.outputs for name in outputs):
             self._replays.learn(form, feeds, outputs, write)
 
     async def infer(

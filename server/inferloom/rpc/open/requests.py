@@ -40,11 +40,12 @@ class OpenRequests:
                 record.id = id or record.id
                 call = calls.read_call(rest)
                 record.request_bytes = len(buffer) + call.shared_input_bytes
+                room = self._admission.holding(record.request_bytes)
                 model = self._repository.at_hand(call.model, call.version)
                 if model and (replayed := model.replay(("open", rest), payloads)):
                     record.model, reply = model, replies.finish(model, id, [replayed], on_stream)
                 else:
-                    with self._admission.holding(record.request_bytes):
+                    with room:
                         deadline = math.inf if time_left is None else time.monotonic() + time_left
                         model, parts = await self._infer(call, rest, payloads, metadata, deadline, record)
                         reply = replies.finish(model, id, parts, on_stream)
