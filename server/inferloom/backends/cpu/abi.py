@@ -5,6 +5,7 @@
     job       the requests that are still running, and the running total of their units
     table     one request: a header, and then one row for each step
     row       units, work, and the step's own arguments
+    scratch   a worker's own. The first word is a note from one of its tasks to the next, and -1 at the start of a step
 
 A unit is the smallest piece of a step that a task takes. What it computes never depends on which task takes it or on
 what else is in the batch, so results have the same bits at any thread count and in any company.
@@ -33,6 +34,7 @@ class Job(enum.IntEnum):
     STARTS = 2
     # Where this step's row is in each table.
     ROW = 3
+    WORKERS = 4
 
 
 class Row(enum.IntEnum):
@@ -78,10 +80,11 @@ class Generator:
         self._count, self._row = job.at(Job.COUNT).load(), job.at(Job.ROW).load()
         self._tables, self._starts = job.at(Job.TABLES).load(POINTER), job.at(Job.STARTS).load(POINTER)
         self.units = self._starts.at(self._count).load()
-        self._scratch, self._used = scratch, 0
+        self.workers, self.note = job.at(Job.WORKERS).load(), scratch
+        self._scratch, self._used = scratch, 64
 
     def scratch(self, count: int, dtype: np.dtype) -> Value:
-        """Memory of this worker's own, which lasts for one task."""
+        """Memory of this worker's own, which lasts for one step."""
         start = self._used
         self._used += -(-count * dtype.itemsize // 64) * 64
         assert self._used <= SCRATCH_BYTES

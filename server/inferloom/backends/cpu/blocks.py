@@ -14,6 +14,9 @@ from inferloom.backends.lowering.terms import INDEX, Load, load, walk
 from inferloom.backends.lowering.views import View
 from inferloom.graph.sizes import Size
 
+# A block of fewer rows spends much of its time waiting for B.
+_LOWEST_BLOCK = 48
+
 
 class Multiplication(NamedTuple):
     """A launch round a product, made ready for one kind of tile."""
@@ -46,15 +49,20 @@ class Blocked(Generator):
     def _batch_blocks(self, panels: Integer) -> Iterator[tuple[Value, Value, Value]]:
         """This task's share of the rows of the whole batch, a unit each, as (row count, first panel, last panel)."""
         code, total, rows = self.code, self.units, self._tiles.rows
-        enough = code.minimum(divide_up(self.tasks, panels), divide_up(total, rows))
+        # Every block reads all of B, so rows are cut finely only if the panels are too few to go round.
+        most = code.maximum(total // _LOWEST_BLOCK, divide_up(self.workers * 2, panels))
+        enough = code.minimum(code.minimum(divide_up(self.tasks, panels), most), divide_up(total, rows))
         height = divide_up(divide_up(total, code.maximum(divide_up(total, self._block), enough)), rows) * rows
         for block, first, last in self.runs(*self.share(divide_up(total, height) * panels), panels):
-            count = code.variable(0)
-            for request, low, high in self.spans(block * height, (block + 1) * height):
-                for row in code.range(low, high):
-                    self._find(request, row, count.value)
-                    count.value += 1
-            yield count.value, first, last
+            # This worker's last task may have left the block ready.
+            with code.when(~self.note.load().equals(block)):
+                self.note.store(block)
+                slot = code.variable(0)
+                for request, low, high in self.spans(block * height, (block + 1) * height):
+                    for row in code.range(low, high):
+                        self._find(request, row, slot.value)
+                        slot.value += 1
+            yield code.minimum(total - block * height, height), first, last
 
     def _find(self, request: Request, row: Value, slot: Value) -> None:
         place = Place(self.code, request, self._tiles.lanes).located(row, self._rows)

@@ -36,7 +36,6 @@ class Shared(enum.IntEnum):
     KERNEL = APART
     JOB = APART + 1
     TASKS = APART + 2
-    WORKERS = APART + 3
     NEXT_TICKET = 2 * APART
     SERVING = 2 * APART + 1
     END = 3 * APART
@@ -73,8 +72,9 @@ def _own(pool: Value, worker: Value) -> Value:
 
 def _work(code: Function, pool: Value, worker: Value, scratch: Value) -> None:
     kernel, job = pool.at(Shared.KERNEL).load(POINTER), pool.at(Shared.JOB).load(POINTER)
-    tasks, workers = pool.at(Shared.TASKS).load(), pool.at(Shared.WORKERS).load()
+    tasks, workers = pool.at(Shared.TASKS).load(), job.at(Job.WORKERS).load()
     with code.when(worker < workers):
+        scratch.store(-1)
         for turn in code.range(0, workers):
             owner = (worker + turn) % workers
             counter, end = _own(pool, owner).at(Own.NEXT_TASK), tasks * (owner + 1) // workers
@@ -125,6 +125,8 @@ def _run(code: Function, work: Function, target: Target) -> None:
         with code.when(units > 0):
             tasks = code.select(threads > 1, code.minimum(effort // _TASK_WORK, threads * _TASKS_PER_WORKER), 1)
             with code.when(tasks <= 1):
+                job.at(Job.WORKERS).store(1)
+                scratch.store(-1)
                 code.call(kernel, None, job, 0, 1, scratch)
             with code.when(tasks > 1):
                 with code.when(spent.value < 0):
@@ -180,7 +182,8 @@ def _lead(
 ) -> None:
     workers, gate = code.minimum(tasks, threads), pool.at(Shared.GATE)
     tasks = tasks - tasks % workers
-    for word, value in ((Shared.KERNEL, kernel), (Shared.JOB, job), (Shared.TASKS, tasks), (Shared.WORKERS, workers)):
+    job.at(Job.WORKERS).store(workers)
+    for word, value in ((Shared.KERNEL, kernel), (Shared.JOB, job), (Shared.TASKS, tasks)):
         pool.at(word).store(value)
     for worker in code.range(0, workers):
         _own(pool, worker).at(Own.NEXT_TASK).store(tasks * worker // workers)
