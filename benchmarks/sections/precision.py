@@ -53,7 +53,8 @@ def _row(
 
 SECTION = Section(
     "Reduced precision",
-    "Errors are against ONNX Runtime. BF16 is measured only on processors that have its instructions.",
+    "Errors are against ONNX Runtime. BF16 is measured only on processors that have its instructions. "
+    "Where they are slower than FP32's, inferloom stays in FP32, as the error shows.",
     measure,
     (*networks.CORE, _QUANTISED),
 )

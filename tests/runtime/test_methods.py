@@ -255,10 +255,11 @@ def test_bfloat16(case):
     assert not np.allclose(network.run(feeds)["y"], reference(case.model).run(feeds)["y"], 1e-5, 1e-5)
 
 
-def test_without_the_instructions_bfloat16_stays_float32_and_says_so(caplog):
+@pytest.mark.parametrize("target", [PLAIN[0], replace(host(), has_slow_bfloat16=True)], ids=["absent", "slow"])
+def test_without_fast_instructions_bfloat16_stays_float32_and_says_so(target, caplog):
     case = PAIRED[0]
     with caplog.at_level(logging.WARNING):
-        check_against_reference(on_cpu(PLAIN[0])(case.model, precision="bf16"), case.model, case.requests)
+        check_against_reference(on_cpu(target)(case.model, precision="bf16"), case.model, case.requests)
     assert [record.getMessage().endswith("stay in fp32") for record in caplog.records] == [True]
 
 

@@ -47,7 +47,7 @@ class CpuBackend(Backend):
         chosen = target or host()
         assert chosen is not None
         self._target = chosen
-        self._is_reduced = settings.precision == "bf16" and chosen.multiplies_bfloat16
+        self._is_reduced = settings.precision == "bf16" and chosen.multiplies_bfloat16 and not chosen.has_slow_bfloat16
         self._has_told = settings.precision == "fp32" or self._is_reduced
         self._cache, self._memory, self._weights = KernelCache(settings.cache_dir), memory or Memory(), Weights()
         # The kernels of this network's plans, by name.

@@ -28,6 +28,8 @@ class Target:
     wants_tall_tiles: bool = False
     # Whether one 512-bit instruction lowers the core's clock for the next millisecond or so.
     throttles: bool = False
+    # Whether its bfloat16 instruction, though present, multiplies more slowly than float32's.
+    has_slow_bfloat16: bool = False
 
     def lanes(self, bits: int = 32) -> int:
         return self.vector_bits // bits
@@ -85,6 +87,7 @@ def host() -> Target | None:
         pairs=is_widest and cpu == "znver5",
         wants_tall_tiles=is_widest and not cpu.startswith("znver"),
         throttles=is_widest and cpu in ("skylake-avx512", "cascadelake"),
+        has_slow_bfloat16=cpu.endswith("rapids"),
     )
 
 
