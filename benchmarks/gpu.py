@@ -13,7 +13,7 @@ import torch
 from torch.nn import functional
 
 import inferloom
-from benchmarks import inputs, seeded
+from benchmarks import seeded
 from benchmarks.inputs import Tensors
 from benchmarks.report import median_times, speed_up
 from benchmarks.timing import alternate
@@ -21,16 +21,6 @@ from inferloom.runtime import survey_backends
 
 TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2}
-
-
-def _text(batch: int) -> Tensors:
-    return {name: inputs.text(batch, 128)[name] for name in ("input_ids", "attention_mask")}
-
-
-NETWORKS: dict[str, tuple[Any, Any, Callable[[int], Tensors]]] = {
-    "ResNet-50, 224 x 224": (seeded.resnet_model, seeded.resnet, inputs.images),
-    "BERT-base, 128 tokens": (seeded.bert_model, seeded.bert, _text),
-}
 
 
 class TorchLayers:
@@ -105,7 +95,7 @@ def graphed(network: TorchLayers, feeds: Tensors) -> Callable[[], np.ndarray]:
 
 
 def compare(name: str, precision: str, rounds: int) -> None:
-    model, layers, make_feeds = NETWORKS[name]
+    layers, model, make_feeds = seeded.NETWORKS[name]
     ours = inferloom.load(model(), backends=["cuda"], precision=precision)
     theirs, exact = (TorchLayers(layers, each, "cuda") for each in (TYPES[precision], torch.float32))
     for batch in (1, 32):
@@ -133,7 +123,7 @@ def main() -> None:
     print(f"{report.detail}; PyTorch {torch.__version__}; {arguments.precision}\n")
     print("| Network | Batch | inferloom | PyTorch | Speed-up | Range | Our error |\n" + "|---" * 7 + "|")
     with torch.inference_mode():
-        for name in NETWORKS:
+        for name in seeded.NETWORKS:
             compare(name, arguments.precision, arguments.rounds)
 
 

@@ -5,11 +5,13 @@ in PyTorch.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
+
+from benchmarks import inputs
 
 
 def resnet(layers: Any, pixel_values: Any, blocks: Sequence[int] = (3, 4, 6, 3), width: int = 64) -> Any:
@@ -64,10 +66,26 @@ def bert_model(**size: Any) -> onnx.ModelProto:
     return _model(bert, TensorProto.INT64, dict.fromkeys(("input_ids", "attention_mask"), ("batch", "sequence")), size)
 
 
-def _model(network: Callable[..., str], kind: int, inputs: dict[str, Any], size: dict[str, Any]) -> onnx.ModelProto:
+def _text(batch: int) -> inputs.Tensors:
+    return {name: inputs.text(batch, 128)[name] for name in ("input_ids", "attention_mask")}
+
+
+class Network(NamedTuple):
+    layers: Callable[..., Any]
+    model: Callable[[], onnx.ModelProto]
+    feeds: Callable[[int], inputs.Tensors]
+
+
+NETWORKS = {
+    "ResNet-50, 224 x 224": Network(resnet, resnet_model, inputs.images),
+    "BERT-base, 128 tokens": Network(bert, bert_model, _text),
+}
+
+
+def _model(network: Callable[..., str], kind: int, shapes: dict[str, Any], size: dict[str, Any]) -> onnx.ModelProto:
     layers = OnnxLayers()
-    layers.nodes.append(helper.make_node("Identity", [network(layers, *inputs, **size)], ["y"]))
-    declared = [helper.make_tensor_value_info(name, kind, shape) for name, shape in inputs.items()]
+    layers.nodes.append(helper.make_node("Identity", [network(layers, *shapes, **size)], ["y"]))
+    declared = [helper.make_tensor_value_info(name, kind, shape) for name, shape in shapes.items()]
     result = helper.make_tensor_value_info("y", TensorProto.FLOAT, None)
     graph = helper.make_graph(layers.nodes, network.__name__, declared, [result], layers.constants)
     return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 20)])
