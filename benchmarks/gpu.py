@@ -1,12 +1,16 @@
 """Times the CUDA back end beside PyTorch with CUDA graphs, on ResNet-50 and BERT-base with seeded weights.
 
-Both sides go from arrays on the host to an FP32 answer on the host, through pinned memory. It needs PyTorch and a
-GPU, and downloads nothing. Usage: python -m benchmarks.gpu [--precision fp16]
+Host to host, both sides go from arrays on the host to an FP32 answer on the host, through pinned memory. On the device,
+each replays its graph and copies nothing. It needs PyTorch and a GPU, and downloads nothing.
+Usage: python -m benchmarks.gpu [--precision fp16 ...]
 """
 
 import argparse
+import tempfile
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -14,13 +18,17 @@ from torch.nn import functional
 
 import inferloom
 from benchmarks import seeded
+from benchmarks.accuracy import require_close
 from benchmarks.inputs import Tensors
 from benchmarks.report import median_times, speed_up
-from benchmarks.timing import alternate
+from benchmarks.timing import Work, alternate
+from inferloom.backends.cuda.cupy_device import CupyStream
 from inferloom.runtime import survey_backends
 
-TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2}
+TYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+TOLERANCES = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2}
+# So many replays follow each other before the one wait.
+_REPLAYS = 10
 
 
 class TorchLayers:
@@ -69,7 +77,8 @@ class TorchLayers:
         return x.to(self._device, self._dtype if x.is_floating_point() else x.dtype, memory_format=layout)
 
 
-def graphed(network: TorchLayers, feeds: Tensors) -> Callable[[], np.ndarray]:
+def graphed(network: TorchLayers, feeds: Tensors) -> tuple[Work, Work]:
+    """A run from host to host, and the replays."""
     pinned = {name: torch.from_numpy(array).pin_memory() for name, array in feeds.items()}
     resident = {name: each.cuda() for name, each in pinned.items()}
     # A capture must come after the first runs, and those must not be on the default stream.
@@ -91,40 +100,65 @@ def graphed(network: TorchLayers, feeds: Tensors) -> Callable[[], np.ndarray]:
         torch.cuda.synchronize()
         return answer.numpy().copy()
 
-    return run
+    return run, partial(_replays, graph.replay, torch.cuda.synchronize)
 
 
-def compare(name: str, precision: str, rounds: int) -> None:
+def replayed(network: inferloom.Network, feeds: Tensors) -> tuple[Work, Work]:
+    """The same two for inferloom. The replays are good until it has run anything else."""
+    network.run(feeds)
+    with mock.patch.object(CupyStream, "replay", autospec=True, side_effect=CupyStream.replay) as replay:
+        network.run(feeds)
+    stream, graph = replay.call_args.args
+    return partial(network.run, feeds), partial(_replays, partial(stream.replay, graph), stream.wait)
+
+
+def _replays(replay: Work, wait: Work) -> None:
+    for _ in range(_REPLAYS):
+        replay()
+    wait()
+
+
+def _allow_tf32(is_allowed: bool) -> None:
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = is_allowed
+
+
+def compare(name: str, precision: str, rounds: int, cache: str) -> None:
     layers, model, make_feeds = seeded.NETWORKS[name]
-    ours = inferloom.load(model(), backends=["cuda"], precision=precision)
+    ours = inferloom.load(model(), backends=["cuda"], precision=precision, cache_dir=cache)
     theirs, exact = (TorchLayers(layers, each, "cuda") for each in (TYPES[precision], torch.float32))
     for batch in (1, 32):
         feeds = make_feeds(batch)
+        _allow_tf32(False)
         expected = exact(**{name: torch.from_numpy(array) for name, array in feeds.items()}).cpu().numpy()
-        error = np.abs(ours.run(feeds)["y"] - expected).max() / np.abs(expected).max()
-        if not error < TOLERANCES[precision]:
-            raise SystemExit(f"{name} at batch {batch} is off by {error:.1e} of its largest output")
-        contestants = {"inferloom": lambda feeds=feeds: ours.run(feeds), "PyTorch": graphed(theirs, feeds)}
-        times = alternate(contestants, rounds)
-        cells = median_times(times) | speed_up(times["PyTorch"], times["inferloom"])
-        print(f"| {name} | {batch} | {' | '.join(cells.values())} | {error:.1e} |", flush=True)
+        error = require_close(ours.run(feeds), {"y": expected}, TOLERANCES[precision])
+        _allow_tf32(precision == "tf32")
+        cells = [name, precision, str(batch)]
+        for our, their, runs in zip(replayed(ours, feeds), graphed(theirs, feeds), (1, _REPLAYS), strict=True):
+            times = alternate({"inferloom": our, "PyTorch": their}, rounds)
+            times = {who: [seconds / runs for seconds in each] for who, each in times.items()}
+            cells += [
+                *median_times(times).values(),
+                "{speed-up} ({range})".format_map(speed_up(times["PyTorch"], times["inferloom"])),
+            ]
+        print(f"| {' | '.join(cells)} | {error:.0e} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--precision", choices=TYPES, default="fp16")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--precision", choices=TYPES, nargs="+", default=["fp16"])
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     report = next(each for each in survey_backends() if each.name == "cuda")
     if not report.available:
         raise SystemExit(f"the cuda back end is not available: {report.detail}")
-    # FP32 means FP32 on both sides.
-    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
-    print(f"{report.detail}; PyTorch {torch.__version__}; {arguments.precision}\n")
-    print("| Network | Batch | inferloom | PyTorch | Speed-up | Range | Our error |\n" + "|---" * 7 + "|")
-    with torch.inference_mode():
-        for name in seeded.NETWORKS:
-            compare(name, arguments.precision, arguments.rounds)
+    torch.backends.cudnn.benchmark = True
+    print(f"{report.detail}; PyTorch {torch.__version__}\n")
+    print("| Network | Precision | Batch | Host to host | PyTorch | Speed-up | Device | PyTorch | Speed-up | Error |")
+    print("|---" * 10 + "|", flush=True)
+    with torch.inference_mode(), tempfile.TemporaryDirectory() as cache:
+        for precision in arguments.precision:
+            for name in seeded.NETWORKS:
+                compare(name, precision, arguments.rounds, cache)
 
 
 if __name__ == "__main__":

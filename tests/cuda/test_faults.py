@@ -6,6 +6,7 @@ import pytest
 
 from inferloom.backends.cuda import backend
 from inferloom.errors import DeviceError
+from tests.cuda.cases import OWN_CASES
 from tests.cuda.emulator import EmulatedDevice, EmulatedDriver
 from tests.cuda.loading import kernel_names, load_on
 from tests.runtime.harness import check_against_reference
@@ -13,19 +14,19 @@ from tests.runtime.kernel_cases import CASES
 
 PRODUCT, ATTENTION = "product by weights of 130 x 150", "attention, of odd sizes"
 WRONG = (AssertionError, "Not equal to tolerance")
-DROPPED_BARRIER = ("await_copies<STAGES - 2>();\n        __syncthreads();", "await_copies<STAGES - 2>();")
+DROPPED_BARRIER = ("publish_to_warpgroups();\n      __syncthreads();", "publish_to_warpgroups();")
 
 
-def faulty(old, new):
+def faulty(old, new, architecture=90):
     def edit(text):
         assert old in text, "the source that this fault is planted in has changed"
         return text.replace(old, new)
 
-    return EmulatedDriver(EmulatedDevice(edit=edit))
+    return EmulatedDriver(EmulatedDevice(architecture=architecture, edit=edit))
 
 
 def check(driver, name, precision="fp16", requests=slice(None)):
-    case = next(case for case in CASES if case.name == name)
+    case = next(case for case in CASES + OWN_CASES if case.name == name)
     network = load_on(driver, case.model, precision=precision)
     check_against_reference(network, case.model, case.requests[requests], 1e-2)
     return kernel_names(network)
@@ -35,13 +36,15 @@ def check(driver, name, precision="fp16", requests=slice(None)):
     ("name", "change", "symptom"),
     [
         pytest.param(PRODUCT, DROPPED_BARRIER, WRONG, id="a dropped barrier"),
-        pytest.param(PRODUCT, ("__syncwarp();", ""), WRONG, id="a dropped barrier in a warp"),
-        pytest.param("attention, plain", ("await_copies<0>();\n        __syncthreads();", "await_copies<0>();"), WRONG, id="a dropped barrier in attention"),
-        pytest.param(PRODUCT, ("await_copies<STAGES - 2>", "await_copies<STAGES>"), WRONG, id="too short a wait"),
-        pytest.param(PRODUCT, ("__syncthreads();\n    if (has_work)", "if (has_work) __syncthreads();\n    if (has_work)"), (DeviceError, "barrier that others never reach"), id="a divergent barrier"),
-        pytest.param(PRODUCT, ("side + column < extents.columns", "side + column <= extents.columns"), (DeviceError, "outside every buffer"), id="an overrun in a product"),
+        pytest.param("attention, plain", ("await_copies<0>();\n      __syncthreads();", "await_copies<0>();"), WRONG, id="a dropped barrier in attention"),
+        pytest.param(PRODUCT, ("await_copies<AHEAD - 1>", "await_copies<AHEAD>"), WRONG, id="too short a wait"),
+        pytest.param(PRODUCT, ("if constexpr (UNIT == WARPGROUP) publish_to_warpgroups();", ""), WRONG, id="a dropped fence"),
+        pytest.param("a product of many slabs", ("await_products<UNFINISHED>", "await_products<9>"), WRONG, id="a slab that is fetched over"),
+        pytest.param(PRODUCT, ("if constexpr (Step::HAS_WEIGHTS) await_previous_kernel();", ""), (DeviceError, "before the previous kernel"), id="too early a start"),
+        pytest.param(PRODUCT, ("publish_to_warpgroups();\n      __syncthreads();", "publish_to_warpgroups(); if (has_work) __syncthreads();"), (DeviceError, "barrier that others never reach"), id="a divergent barrier"),
+        pytest.param(PRODUCT, ("column < extents.columns -", "column <= extents.columns -"), (DeviceError, "outside every buffer"), id="an overrun in a product"),
         pytest.param("outer sum", ("unit < units", "unit <= units"), (DeviceError, "outside every buffer"), id="an overrun in a loop"),
-        pytest.param(PRODUCT, ("[k + lane / 16 * 8]", "[k + lane / 16 * 4]"), (DeviceError, "misaligned"), id="a misaligned load"),
+        pytest.param(PRODUCT, ("% CHUNKS)) * CHUNK<T>;", "% CHUNKS)) * CHUNK<T> / 2;"), (DeviceError, "misaligned"), id="a misaligned copy"),
     ],
 )  # fmt: skip
 def test_the_emulator_notices(monkeypatch, name, change, symptom):
@@ -52,11 +55,17 @@ def test_the_emulator_notices(monkeypatch, name, change, symptom):
 
 @pytest.mark.parametrize("name", [PRODUCT, ATTENTION])
 def test_wrong_tensor_cores_give_way_to_tiles(caplog, name):
-    names = check(faulty("right[2], right[3]", "right[3], right[2]"), name, requests=slice(3))
+    names = check(faulty("right[2], right[3]", "right[3], right[2]", 80), name, requests=slice(3))
     assert "tiled" in names and "tensor-core" not in names
     (warning,) = caplog.records
     assert warning.levelname == "WARNING"
     assert "tensor-core" in warning.message and "set aside, since it differs from the plain kernel" in warning.message
+
+
+def test_wrong_warpgroups_give_way_to_warps(caplog):
+    names = check(faulty("right.start, step)", "right.start, step / 2)"), PRODUCT, requests=slice(3))
+    assert "(tensor-core product" in names and "warpgroup" not in names
+    assert "the warpgroup tensor-core product in float16 is set aside" in caplog.text
 
 
 def test_wrong_tiles_give_way_to_plain_loops(caplog):

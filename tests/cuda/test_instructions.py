@@ -3,35 +3,39 @@
 The emulator never runs the wrappers themselves. On a GPU this shows whether the two agree.
 """
 
+import math
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 from inferloom.backends.cache import KernelCache
 from inferloom.backends.cuda.device import Call, offsets_of
-from inferloom.backends.cuda.kernels import kernel_arguments, kernel_code
+from inferloom.backends.cuda.kernels import Unit, kernel_arguments, kernel_code
+from inferloom.backends.cuda.tiles import TILES
 
 LANES = np.arange(32)[:, None]
-BYTES = 2048
+BYTES = 2**16
 
 
 @pytest.fixture
 def run_warp(driver, tmp_path):
     """Runs statements that read the bytes `in` and write the bytes `out`. `tile` is shared memory."""
 
-    def run(statements, given, dtype, oldest=75):
+    def run(statements, given, dtype, architectures=range(75, 999), threads=32):
         device = driver.open(0)
-        if device.architecture < oldest:
-            pytest.skip(f"it needs sm_{oldest}")
+        if device.architecture not in architectures:
+            pytest.skip(f"sm_{device.architecture} lacks it")
         body = f"""const int lane = threadIdx.x; char* in = (char*)memory; char* out = in + {BYTES};
-            char* tile = shared_memory<char[{BYTES}]>(); {statements}"""
-        code = kernel_code("probe", "common.cuh", "", body, 32, BYTES)
+            char* tile = shared_memory<char[{BYTES}]>(); await_previous_kernel(); {statements}"""
+        code = kernel_code("probe", "common.cuh", "", body, threads, BYTES)
         (function,) = device.load([code], KernelCache(tmp_path))
         memory, host, stream = device.allocate(offsets_of([2 * BYTES])[-1]), device.pinned(2 * BYTES), device.stream()
-        (address,) = memory.divide([2 * BYTES])
+        address = memory.address
+        memory.divide([0], [2 * BYTES])
         host[:], host[: given.nbytes] = 0, given.reshape(-1).view(np.uint8)
         stream.upload(address, host[:])
-        stream.launch([Call(function, code, (1, 1), kernel_arguments(address, 0, 0))])
+        stream.launch([Call(function, code, (1, 1, 1), kernel_arguments(address, 0, 0, 0))])
         stream.download(host[:], address)
         stream.wait()
         return host[BYTES:].copy().view(dtype)
@@ -72,6 +76,51 @@ def test_multiply_matrices(run_warp, name, dtype):
     statements = f"""using Parts = Pack<unsigned, 4>; Pack<float, 4> sums = {{{{1, 1, 1, 1}}}};
         const Parts a = read((Parts*)in + lane), b = read((Parts*)in + 32 + lane);
         multiply_matrices({name}{{}}, sums.at, a.at, b.at[0], b.at[1]); write((Pack<float, 4>*)out + lane, sums);"""
-    found = run_warp(statements, np.stack([left, right]).astype(dtype), np.float32, oldest=80)
+    found = run_warp(
+        statements, np.stack([left, right]).astype(dtype), np.float32, range(75 if name == "Half" else 80, 999)
+    )
     expected = (a @ b + 1)[group + np.array([0, 0, 8, 8]), pair + np.array([0, 1, 0, 1])]
     np.testing.assert_array_equal(found[:128], expected.ravel())
+
+
+def test_multiply_matrices_in_tf32_rounds_to_nearest(run_warp):
+    a, b = (np.random.default_rng(sum(shape)).integers(-9, 9, shape) for shape in ((16, 8), (8, 8)))
+    group, place = LANES // 4, LANES % 4
+    # Cutting off the last bits would give less than a whole number.
+    left = a[group + np.array([0, 8, 0, 8]), place + np.array([0, 0, 4, 4])] * (1 - 2.0**-14)
+    right = b[place + np.array([0, 4] * 2), group]
+    statements = """using Parts = Pack<unsigned, 4>; Pack<float, 4> sums = {};
+        Parts a = read((Parts*)in + lane), b = read((Parts*)in + 32 + lane);
+        for (unsigned& each : a.at) each = to_tf32(each);
+        multiply_matrices(0.0f, sums.at, a.at, b.at[0], b.at[1]); write((Pack<float, 4>*)out + lane, sums);"""
+    found = run_warp(statements, np.float32([left, right]), np.float32, range(80, 999))
+    expected = (a @ b)[group + np.array([0, 0, 8, 8]), 2 * place + np.array([0, 1, 0, 1])]
+    np.testing.assert_array_equal(found[:128], expected.ravel())
+
+
+@pytest.mark.parametrize("columns", sorted({tile.columns for tile in TILES[Unit.WARPGROUP]}))
+def test_a_warpgroup_multiplies_swizzled_lines(run_warp, columns):
+    lines = np.random.default_rng(columns).integers(-9, 9, (64 + columns, 64))
+    statements = f"""float sums[{columns // 8}][4] = {{}};
+        for (int i = lane; i < {8 * len(lines)}; i += 128) copy_async(tile + 16 * (i ^ i / 8 % 8), in + 16 * i, true);
+        commit_copies(); await_copies<0>(); publish_to_warpgroups(); __syncthreads(); begin_products();
+        UNROLLED for (int step = 0; step < 4; step++) start_product(Half{{}}, sums, tile, tile + 64 * 128, step);
+        commit_products(); await_products<0>();
+        UNROLLED for (int i = 0; i < {columns // 2}; i++) {{
+            const int row = lane / 32 * 16 + lane % 32 / 4 + i / 2 % 2 * 8, column = i / 4 * 8 + lane % 4 * 2 + i % 2;
+            settle(sums[i / 4][i % 4]); write((float*)out + row * {columns} + column, sums[i / 4][i % 4]);
+        }}"""
+    found = run_warp(statements, lines.astype(np.float16), np.float32, [90], threads=128)
+    np.testing.assert_array_equal(found[: 64 * columns], (lines[:64] @ lines[64:].T).ravel())
+
+
+def test_gelu_and_maximum(run_warp):
+    x = np.float32([*np.linspace(-12, 12, 4090), 3e38, -3e38, 1e-30, np.inf, np.nan, 0])
+    statements = """for (int i = lane; i < 4096; i += 32) {
+        const float x = read((float*)in + i);
+        write((float*)out + i, term::gelu(x)); write((float*)out + 4096 + i, term::maximum(0.0f, x)); }"""
+    gelu, relu = run_warp(statements, x, np.float32)[:8192].reshape(2, -1)
+    exact = np.array([each * math.erfc(-each / 2**0.5) / 2 for each in x.tolist()])
+    scale = np.clip(np.abs(np.nan_to_num(x)), 1, None)
+    np.testing.assert_allclose(gelu / scale, exact / scale, 0, 2.5e-7)
+    np.testing.assert_array_equal(relu, np.maximum(0, x))

@@ -1,12 +1,23 @@
 """The shared cases, random graphs and small networks against the reference."""
 
+import re
+
 import numpy as np
 import pytest
 
+from inferloom.backends.cuda import tiles
 from tests.cuda.cases import OWN_CASES
 from tests.cuda.emulator import EmulatedDevice, EmulatedDriver
 from tests.cuda.loading import TOLERANCES, kernel_names, load_on, small_bert, small_resnet
-from tests.runtime.harness import assert_close, assert_compiled, build, check_against_reference, reference
+from tests.runtime.harness import (
+    assert_close,
+    assert_compiled,
+    assert_same_bits,
+    build,
+    check_against_reference,
+    random_feeds,
+    reference,
+)
 from tests.runtime.kernel_cases import CASES
 from tests.runtime.random_graphs import random_graph
 
@@ -40,15 +51,50 @@ def test_a_network_in_bfloat16(driver, make):
     assert "in bfloat16" in kernel_names(check(driver, *make(), "bf16"))
 
 
-def test_a_network_on_a_gpu_without_these_tensor_cores():
-    network = check(EmulatedDriver(EmulatedDevice(architecture=75)), *small_bert(), "fp16")
-    assert "tiled attention in float16" in kernel_names(network) and "tensor-core" not in kernel_names(network)
+@pytest.mark.parametrize(
+    ("architecture", "precision", "kernels"),
+    [
+        (75, "fp16", {"tensor-core product in float16", "tensor-core attention in float16"}),
+        (75, "bf16", {"tiled product in bfloat16", "tiled attention in bfloat16"}),
+        (75, "tf32", {"tiled product in float32", "tiled attention in float32"}),
+        (86, "fp16", {"tensor-core product in float16", "tensor-core attention in float16"}),
+        (86, "tf32", {"tensor-core product in tf32", "tiled attention in float32"}),
+        (90, "fp16", {"warpgroup tensor-core product in float16", "tensor-core attention in float16"}),
+    ],
+)
+def test_each_architecture_uses_the_tensor_cores_that_it_has(architecture, precision, kernels):
+    network = check(EmulatedDriver(EmulatedDevice(architecture=architecture)), *small_bert(), precision)
+    assert set(re.findall(r"\((.*?)\)", kernel_names(network))) == kernels
 
 
 @both_networks
 def test_reduced_precision_adds_no_step(driver, make):
     full, half = (load_on(driver, make()[0], precision=precision).steps for precision in ("fp32", "fp16"))
     assert [step.layers for step in half] == [step.layers for step in full]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16"])
+def test_every_tile_gives_the_same_bits(driver, monkeypatch, precision):
+    """With tails on every axis, several requests in one tile, and an epilogue that reads a tensor."""
+    body = "c = Conv<pads=[1,1,1,1]>(x, k, b); s = Add(c, r); y = Relu(s)"
+    inputs = {"x": "float[n,40,h,7]", "r": "float[n,264,h,7]"}
+    model = build(body, inputs, {"k": "float[264,40,3,3]", "b": "float[264]"})
+    requests = [random_feeds(inputs, {"n": n, "h": h}) for n, h in ((1, 3), (2, 9), (0, 2), (1, 1))]
+    answers, all_tiles = [], dict(tiles.TILES)
+    for number in range(max(map(len, all_tiles.values()))):
+        monkeypatch.setattr(tiles, "TILES", {unit: [each[number % len(each)]] for unit, each in all_tiles.items()})
+        answers.append(load_on(driver, model, precision=precision).run_batch(requests))
+    for feeds, first, *others in zip(requests, *answers, strict=True):
+        assert_close(first, reference(model).run(feeds), TOLERANCES[precision])
+        for other in others:
+            assert_same_bits(other, first)
+
+
+def test_products_of_one_form_share_a_launch_unless_one_reads_another(driver):
+    body = "p = MatMul(x, u); q = MatMul(x, v); r = MatMul(q, w)"
+    model = build(body, {"x": "float[n,16]"}, dict.fromkeys("uvw", "float[16,16]"), outputs=["p", "q", "r"])
+    network = check(driver, model, [random_feeds({"x": "float[n,16]"}, {"n": n}) for n in (3, 0, 70)], "fp32")
+    assert [len(step.layers) for step in network.steps] == [2, 1]
 
 
 def test_sums_and_norms_stay_in_float32(driver):
@@ -59,7 +105,8 @@ def test_sums_and_norms_stay_in_float32(driver):
     assert_close(load_on(driver, model, precision="fp16").run(feeds), reference(model).run(feeds), 1e-2)
 
 
-def test_an_outer_product_of_positions_stays_exact(driver):
+@pytest.mark.parametrize("precision", ["fp16", "tf32"])
+def test_an_outer_product_of_positions_stays_exact(driver, precision):
     model = build("y = MatMul(x, w)", {"x": "float[n,1]"}, {"w": np.float32([[1, 0.001]])})
     feeds = {"x": np.float32([[4097], [70001]])}
-    assert_close(load_on(driver, model, precision="fp16").run(feeds), reference(model).run(feeds))
+    assert_close(load_on(driver, model, precision=precision).run(feeds), reference(model).run(feeds))

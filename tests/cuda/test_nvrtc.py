@@ -8,8 +8,7 @@ import pytest
 
 from inferloom.backends.cuda import nvrtc
 from inferloom.backends.cuda.backend import CudaBackend
-from inferloom.backends.cuda.kernels import kernel_arguments
-from inferloom.backends.cuda.stage import codes_of
+from inferloom.backends.cuda.kernels import codes_of, kernel_arguments
 from tests.cuda.cases import OWN_CASES
 from tests.cuda.loading import small_bert, small_resnet
 from tests.runtime.harness import load_with
@@ -46,7 +45,7 @@ def check_compiled(codes, architecture):
             parameters = re.search(rf"\.entry {code.entry}\((.*?)\)", compiled.ptx, re.DOTALL)[1]
             # PTX spells every integer and pointer as unsigned.
             types = re.findall(r"\.param \.([a-z])(\d+)", parameters)
-            passed = [(np.dtype(type(each)).kind, 8 * each.itemsize) for each in kernel_arguments(0, 0, 0)]
+            passed = [(np.dtype(type(each)).kind, 8 * each.itemsize) for each in kernel_arguments(0, 0, 0, 0)]
             assert [("f" if kind == "f" else "u", str(bits)) for kind, bits in passed] == types
             frame = re.search(
                 rf"properties for {code.entry}\n\D*(\d+) bytes stack frame, (\d+) bytes spill", compiled.log

@@ -8,7 +8,7 @@ import pytest
 
 import inferloom
 from inferloom import symbol as sym
-from inferloom.backends.cuda import cupy_device, elements
+from inferloom.backends.cuda import cupy_device, elements, staging
 from inferloom.backends.cuda.backend import CudaBackend
 from inferloom.errors import (
     CancelledError,
@@ -103,9 +103,28 @@ def test_one_graph_serves_many_shapes_with_one_launch_a_step(device):
             assert_close(results, reference(SHIFT).run(feeds))
         assert device.launches - launches == len(network.steps)
     device.total_bytes, device.replays = 2**30, 0
-    for count in range(200, 190, -1):
+    for count in range(210, 200, -1):
         network.run(rows(count))
     assert device.replays == 9
+
+
+def test_tiles_are_timed_once_for_each_size_and_remembered(device, monkeypatch, tmp_path):
+    model = build("y = MatMul(x, w)", {"x": "float[n,64]"}, {"w": "float[64,64]"})
+    races, seconds = [], device.seconds
+    monkeypatch.setattr(device, "seconds", lambda call: races.append(call) or seconds(call))
+    for counts, is_timed in (((100, 110, 100), [True, False, False]), ((100, 200), [False, True])):
+        network = inferloom.load(model, cache_dir=tmp_path)
+        for count, expected in zip(counts, is_timed, strict=True):
+            races.clear()
+            assert_close(network.run(rows(count)), reference(model).run(rows(count)))
+            assert bool(races) == expected
+
+
+def test_large_batches_are_copied_in_pieces(driver, monkeypatch):
+    monkeypatch.setattr(staging, "_PIECE_BYTES", 1000)
+    batch = [rows(9), rows(0), {"x": rows(40)["x"][::-2]}, rows(1)]
+    for results, feeds in zip(load_on(driver, SHIFT).run_batch(batch), batch, strict=True):
+        assert_close(results, reference(SHIFT).run(feeds))
 
 
 def test_out_of_memory_fails_one_request(device):

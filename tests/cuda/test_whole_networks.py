@@ -19,7 +19,7 @@ def test_whole_network(driver, name):
     model, requests = NETWORKS[name]()
     peer = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
     expected = [{"y": peer.run(None, feeds)[0]} for feeds in requests]
-    for precision, tolerance in (("fp32", 1e-4), ("fp16", 1e-2), ("bf16", 5e-2)):
+    for precision, tolerance in (("fp32", 1e-4), ("tf32", 1e-2), ("fp16", 1e-2), ("bf16", 5e-2)):
         network = load_on(driver, model, precision=precision)
         assert_compiled(network)
         for feeds, together, wanted in zip(requests, network.run_batch(requests), expected, strict=True):

@@ -43,7 +43,7 @@ Plugins = Annotated[
 ]
 AsJson = Annotated[bool, flag("--json", "Print JSON.")]
 Backends = Annotated[str, flag("--backends", "Back ends in order of preference, such as cuda,cpu,reference.")]
-Precision = Annotated[str, flag("--precision", "What products multiply in: fp32, fp16 or bf16.")]
+Precision = Annotated[str, flag("--precision", "What products multiply in: fp32, tf32, fp16 or bf16.")]
 CacheDir = Annotated[Path | None, flag("--cache-dir", "Where compiled code is kept.")]
 Formats = Annotated[
     list[str] | None, flag("--format", "A tensor's layout, such as x=HWC8. Repeatable.", metavar="NAME=FORMAT")

@@ -19,7 +19,7 @@ from inferloom_client.sessions import WeightsLoader
 from inferloom_client.steps import BackendReport
 
 _PREFERENCE = ("cuda", "cpu", "reference")
-_PRECISIONS = ("fp32", "fp16", "bf16")
+_PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 
 
 def survey_backends() -> list[BackendReport]:

@@ -11,6 +11,7 @@ import subprocess
 import tempfile
 import threading
 import weakref
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -42,7 +43,7 @@ def machine():
     library = build((HERE / "machine.cpp").read_text(), "-O2", "-ftree-vectorize", "-fno-semantic-interposition")
     launch = ctypes.CDLL(library, ctypes.RTLD_GLOBAL).launch
     address, count, number = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-    launch.argtypes = [address, number, number, number, count, address, number, number, address, count]
+    launch.argtypes = [address, *[number] * 4, count, address, *[number] * 3, address, count]
     launch.restype = ctypes.c_char_p
     return launch
 
@@ -53,12 +54,10 @@ class EmulatedMemory(Memory):
         super().__init__(self.bytes.ctypes.data + -self.bytes.ctypes.data % ALIGNMENT, size, None)
         self.buffers = []
 
-    def divide(self, sizes):
-        addresses = super().divide(sizes)
-        self.buffers = [(address, address + size) for address, size in zip(addresses, sizes, strict=True)]
+    def divide(self, offsets, sizes):
+        self.buffers = [(self.address + at, self.address + at + size) for at, size in zip(offsets, sizes, strict=True)]
         assert self.buffers[-1][1] <= self.address + self.size
         self.bytes[:] = POISON
-        return addresses
 
 
 class EmulatedDevice(Device):
@@ -100,6 +99,10 @@ class EmulatedDevice(Device):
     def usage(self):
         return Usage(sum(memory.size for memory in self._live()), self.total_bytes, 0.25)
 
+    def seconds(self, call):
+        """Arbitrary, so that each tile wins some races. The winner is the same for all sizes that fill the device."""
+        return 1e-15 * (1 + zlib.crc32(call.code.entry.encode())) * (1 if call.grid[0] < self.most_blocks else 9)
+
     def require_health(self):
         if self.fault:
             raise DeviceError(f"GPU {self.number}: {self.fault}")
@@ -110,22 +113,32 @@ class EmulatedDevice(Device):
         ctypes.memmove(*(address, host.ctypes.data)[:: 1 if is_upload else -1], host.nbytes)
 
     def execute(self, calls):
-        live = np.array(sorted(buffer for memory in self._live() for buffer in memory.buffers), np.uint64)
+        if not calls:
+            return
+        # All is constant but what follows the tables in their arena.
+        batch = calls[0].arguments[0]
+        live = sorted(
+            (*each, memory.address != batch or each[0] == batch) for memory in self._live() for each in memory.buffers
+        )
+        live = np.array(live, np.uint64)
+        with _running:
+            self._compile({call.code for call in calls})
         for function, code, grid, arguments in calls:
-            assert [type(each) for each in arguments] == [np.uint64, np.int32, np.int32]
+            assert [type(each) for each in arguments] == [np.uint64, np.int32, np.int32, np.int32]
             with _running:
-                self._compile()
                 self.launches += 1
                 shape = (*grid, code.threads, code.shared_bytes)
                 fault = machine()(self._functions[function], *shape, *map(int, arguments), live.ctypes.data, len(live))
             self.fault = self.fault or (fault and f"{fault.decode()}, in {code.entry}")
             self.require_health()
 
-    def _compile(self):
+    def _compile(self, needed):
         """One run of the compiler for them all: the headers, and then each kernel in a namespace of its own."""
-        new, self._uncompiled = self._uncompiled, {}
-        if not new:
+        if needed <= self._functions.keys():
             return
+        # A product has many tiles, of which most may never run.
+        new = [code for code in self._uncompiled if code in needed or not code.entry.startswith("product")]
+        self._uncompiled = {code: None for code in self._uncompiled if code not in new}
         machine()
         names = ("common.cuh", "tiles.cuh", "product.cu", "attention.cu", "supplied.cuh")
         parts = [(HEADERS / name).read_text() for name in names]
@@ -161,6 +174,12 @@ class EmulatedStream(Stream):
     def replay(self, graph):
         self._device.replays += 1
         self.launch(graph)
+
+    def time(self, calls):
+        """Repeated calls are a race between tiles, whose results nothing reads, and are not made."""
+        self.launch(calls if len(calls) == 1 else [])
+        self.wait()
+        return self._device.seconds(calls[0])
 
     def wait(self):
         pending, self._pending = self._pending, []

@@ -30,8 +30,15 @@ template <class T> T __shfl_xor_sync(unsigned, T x, int mask) {
   return x;
 }
 
+template <class T> T* global(long long address) { return reinterpret_cast<T*>(address); }
+
 template <class T> T read(const T* address) {
   machine::check_global(address, sizeof(T), alignof(T));
+  return *address;
+}
+
+template <class T> T read_constant(const T* address) {
+  machine::check_global(address, sizeof(T), alignof(T), true);
   return *address;
 }
 
@@ -52,19 +59,36 @@ struct BFloat16 { unsigned short bits; };
 inline float widen(Half x) { return machine::from_half(x.bits); }
 inline Half to_half(float x) { return {machine::to_half(x)}; }
 
+inline unsigned to_tf32(unsigned bits) { return (bits & 0x7F800000) == 0x7F800000 ? bits : bits + 0x1000 & ~0x1FFFu; }
+inline float quick_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+inline float maximum_or_nan(float a, float b) { return b > a || b != b ? b : a; }
+using machine::await_previous_kernel;
+template <class T> T* kept(T* pointer) { return pointer; }
+inline unsigned warp_number() { return threadIdx.x / 32; }
+
 template <class T> T& shared_memory() { return *static_cast<T*>(machine::shared_memory(sizeof(T))); }
 
 using machine::commit_copies, machine::copy_async;
+inline void copy_async(void* target, const void* source, bool exists) { copy_async(target, source, exists ? 16 : 0); }
 template <int PENDING> void await_copies() { machine::await_copies(PENDING); }
 
 template <bool TRANSPOSED> void load_matrices(unsigned (&parts)[4], const void* row) {
   machine::load_matrices(parts, row, TRANSPOSED);
 }
 
-inline void multiply_matrices(Half, float (&sums)[4], const unsigned (&a)[4], unsigned b_low, unsigned b_high) {
-  machine::multiply_matrices(false, sums, a, b_low, b_high);
+constexpr machine::Type type_of(Half) { return machine::F16; }
+constexpr machine::Type type_of(BFloat16) { return machine::BF16; }
+constexpr machine::Type type_of(float) { return machine::TF32; }
+
+template <class T> void multiply_matrices(T, float (&sums)[4], const unsigned (&a)[4], unsigned b_low, unsigned b_high) {
+  machine::multiply_matrices(type_of(T{}), sums, a, b_low, b_high);
 }
 
-inline void multiply_matrices(BFloat16, float (&sums)[4], const unsigned (&a)[4], unsigned b_low, unsigned b_high) {
-  machine::multiply_matrices(true, sums, a, b_low, b_high);
+using machine::commit_products, machine::publish_to_warpgroups;
+inline void begin_products() {}
+inline void settle(float&) {}
+template <int PENDING> void await_products() { machine::await_products(PENDING); }
+
+template <class T, int N> void start_product(T, float (&sums)[N][4], const void* a, const void* b, int step) {
+  machine::start_product(type_of(T{}), sums[0], 8 * N, (const char*)a + 32 * step, (const char*)b + 32 * step);
 }

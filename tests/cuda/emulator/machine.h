@@ -7,9 +7,11 @@ extern Index threadIdx, blockIdx, blockDim, gridDim;
 namespace machine {
 
 using Size = __SIZE_TYPE__;
+enum Type { F16, BF16, TF32 };
 
 // Each of these stops the launch with a fault where a GPU would fail, hang or give an undefined result.
-void check_global(const void* address, Size size, Size alignment);
+void check_global(const void* address, Size size, Size alignment, bool is_constant = false);
+void await_previous_kernel();
 void* shared_memory(Size size);
 void block_barrier();
 void warp_barrier();
@@ -18,7 +20,11 @@ void copy_async(void* target, const void* source, int bytes);
 void commit_copies();
 void await_copies(int pending);
 void load_matrices(unsigned* parts, const void* row, bool transposed);
-void multiply_matrices(bool is_bfloat16, float* sums, const unsigned* a, unsigned b_low, unsigned b_high);
+void multiply_matrices(Type type, float* sums, const unsigned* a, unsigned b_low, unsigned b_high);
+void publish_to_warpgroups();
+void start_product(Type type, float* sums, int columns, const void* a, const void* b);
+void commit_products();
+void await_products(int pending);
 float from_half(unsigned short bits);
 unsigned short to_half(float x);
 

@@ -3,8 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
-from inferloom.backends.cuda.elements import STORED_TYPES, Methods, is_aligned, kernel_row, lanes_along, literal
-from inferloom.backends.cuda.kernels import Family, Kernel, Variant, kernel_code, most_shared_bytes
+from inferloom.backends.cuda.elements import (
+    STORED_TYPES,
+    Methods,
+    is_aligned,
+    kernel_row,
+    lanes_along,
+    literal,
+    new_arguments,
+)
+from inferloom.backends.cuda.kernels import Family, Kernel, Unit, Variant, kernel_code, most_shared_bytes
 from inferloom.backends.lowering.launches import Attention, Launch, Product
 from inferloom.backends.lowering.terms import FLOAT32, Given, Load, Reduce, Term, apply, load, where
 from inferloom.backends.lowering.views import View
@@ -14,25 +22,30 @@ from inferloom.graph.sizes import Shape
 _QUERIES, _THREADS = 64, 128
 # A thread keeps a quarter of two rows of sums in its registers.
 _MOST_CHANNELS = 128
+# Each thread copies one chunk of a key at most.
+_MOST_DEPTH = 512
 
 
 def attention_kernel(launch: Launch, core: Attention, family: Family, architecture: int) -> Kernel | None:
     """None if the heads are too wide for a block."""
     *batch, queries, channels = launch.target.shape
-    if not isinstance(channels, int) or channels > _MOST_CHANNELS or not core.depth:
+    if not isinstance(channels, int) or channels > _MOST_CHANNELS or not 0 < core.depth <= _MOST_DEPTH:
         return None
-    size, keys = family.dtype.itemsize, 64 if family.on_tensor_cores else 32
+    on_tensor_cores = family.unit is not Unit.PLAIN
+    size, keys = family.dtype.itemsize, 64 if on_tensor_cores else 32
     deep, wide = (-(-count // 16) * 16 * size + 16 for count in (core.depth, channels))
-    shared = (_QUERIES + keys) * deep + keys * wide + _QUERIES * (keys * size + 16)
-    if shared > most_shared_bytes(architecture):
+    fixed = _QUERIES * deep + (16 if on_tensor_cores else _QUERIES * (keys * size + 16))
+    if (stages := min(2, (most_shared_bytes(architecture) - fixed) // (keys * (deep + wide)))) < 1:
         return None
+    shared = fixed + stages * keys * (deep + wide)
 
     query, destination = len(batch), load(launch.target)
     lanes = min(2, lanes_along(query + 1, channels, [launch.term, destination]))
     step = Methods(
         dict(enumerate(batch)),
+        new_arguments(),
         Operand=STORED_TYPES[family.dtype.name],
-        ON_TENSOR_CORES=family.on_tensor_cores,
+        ON_TENSOR_CORES=on_tensor_cores,
         IS_ALIGNED=all(is_aligned(each, 16 // size, each.strides) for each in (core.q, core.k, core.v)),
         DEPTH=core.depth,
         CHANNELS=channels,
@@ -52,10 +65,11 @@ def attention_kernel(launch: Launch, core: Attention, family: Family, architectu
         given: Any = {core.result: "results[lane]" if lanes > 1 else "results[0]"}
         place.at({query: "query", query + 1: "channel"}, lanes, given).store(destination, launch.term)
 
-    body = (
-        f"using Fused = Attention<Step, {keys}>;\nstatic_assert(sizeof(Fused::Shared) <= {shared});\nFused::run(batch);"
+    body = f"using Fused = Attention<Step, {keys}, {stages}>;\n"
+    body += f"static_assert(sizeof(Fused::Shared) <= {shared});\nFused::run(batch);"
+    code = kernel_code(
+        "attention", "attention.cu", str(step), body, _THREADS, shared, 3 if on_tensor_cores and channels <= 64 else 1
     )
-    code = kernel_code("attention", "attention.cu", str(step), body, _THREADS, shared)
     units = sizes.product(batch) * sizes.ceiling_divide(queries, _QUERIES)
     return Kernel(f"{launch.name} ({family})", [Variant(code)], kernel_row(units, step.arguments))
 

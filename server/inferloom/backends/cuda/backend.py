@@ -13,14 +13,15 @@ from inferloom.backends.cache import KernelCache
 from inferloom.backends.cuda import nvrtc, selection
 from inferloom.backends.cuda.cupy_device import CupyDriver
 from inferloom.backends.cuda.device import Device, Driver, Usage
-from inferloom.backends.cuda.kernels import Family, Kernel
+from inferloom.backends.cuda.joining import joined
+from inferloom.backends.cuda.kernels import Family, Kernel, codes_of
 from inferloom.backends.cuda.memory import CONTEXTS_PER_DEVICE, Replicas
-from inferloom.backends.cuda.stage import CudaStage, codes_of
+from inferloom.backends.cuda.stage import CudaStage
 from inferloom.backends.cuda.trials import is_trusted, trial_runs
 from inferloom.backends.lowering.terms import FLOAT32
 from inferloom.errors import Error, InvalidArgumentError, UnsupportedError
 
-_OPERAND_TYPES = {"fp32": FLOAT32, "fp16": np.dtype(np.float16), "bf16": np.dtype(ml_dtypes.bfloat16)}
+_OPERAND_TYPES = {"fp32": FLOAT32, "tf32": FLOAT32, "fp16": np.dtype(np.float16), "bf16": np.dtype(ml_dtypes.bfloat16)}
 
 
 class CudaBackend(Backend):
@@ -52,13 +53,15 @@ class CudaBackend(Backend):
         return next(filter(None, map(selection.refusal, self._lower([node], []).launches)), None)
 
     def compile(self, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], progress: Progress) -> Stage:
-        program, steps, kernels = self._lower(nodes, outputs), [], []
+        program, chosen = self._lower(nodes, outputs), []
         for done, launch in enumerate(program.launches):
             progress("compiling", done, len(program.launches) + 1)
-            for kernel in selection.kernels_for(launch, self._architecture, self._trusts):
-                steps.append(Step(self.name, launch.layers, kernel.name))
-                kernels.append(kernel)
-            kernels[-1].cost = launch.cost
+            chosen += [(launch, kernel) for kernel in selection.kernels_for(launch, self._architecture, self._trusts)]
+            chosen[-1][1].cost = launch.cost
+        kernels, steps = [], []
+        for layers, kernel in joined(chosen):
+            kernels.append(kernel)
+            steps.append(Step(self.name, layers, kernel.name))
         stage: Stage
         if self._replicas.devices:
             stage = CudaStage(program, steps, kernels, self._replicas, self._cache, self.settings.max_request_bytes)
@@ -71,9 +74,11 @@ class CudaBackend(Backend):
 
     def _lower(self, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> lowering.Program:
         narrow = _OPERAND_TYPES[self.settings.precision]
-        return lowering.lower(nodes, outputs, lambda dtype: narrow if dtype == FLOAT32 else dtype)
+        return lowering.lower(nodes, outputs, lambda dtype: narrow if dtype == FLOAT32 else dtype, alignment=16)
 
     def _trusts(self, family: Family) -> bool:
+        if family.is_tf32 and self.settings.precision != "tf32":
+            return False
         if not self._replicas.devices and family not in self._built:
             self._built.add(family)
             self._build([kernel for run in trial_runs(family, self._architecture)[1] for kernel in run])

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import functools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ _OUT_OF_MEMORY = 2
 _CAPTURE_FAILURES = range(900, 909)
 # After an uncorrectable memory or link error, a fault in a kernel, or the loss of the context, every call fails.
 _FATAL = {4, 214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 999}
+_C_TYPES: dict[type, type] = {np.uint64: ctypes.c_uint64, np.int32: ctypes.c_int32}
 
 
 class _CaptureError(Error):
@@ -33,6 +34,14 @@ def _cuda() -> Any:
     import cupy.cuda
 
     return cupy.cuda
+
+
+@functools.cache
+def _driver() -> Any:
+    """For what CuPy cannot pass on: the attributes of a launch, and the flags of an event."""
+    from cuda.bindings import driver
+
+    return driver
 
 
 @contextlib.contextmanager
@@ -153,7 +162,7 @@ class CupyDevice(Device):
         return functions
 
     def stream(self) -> Stream:
-        return _CupyStream(self.number)
+        return CupyStream(self.number, self.architecture >= 90)
 
     def usage(self) -> Usage:
         with _using(self.number) as cuda:
@@ -163,8 +172,10 @@ class CupyDevice(Device):
 
 def _utilisation(bus: str) -> float | None:
     """None in a container without the driver's management library, and on a GPU that is partitioned."""
-    from cuda.bindings import nvml
-
+    try:
+        from cuda.bindings import nvml
+    except ImportError:
+        return None
     try:
         nvml.init_v2()
         try:
@@ -176,11 +187,15 @@ def _utilisation(bus: str) -> float | None:
     return percent / 100
 
 
-class _CupyStream(Stream):
-    def __init__(self, number: int) -> None:
-        self._number, self._has_warned = number, False
+class CupyStream(Stream):
+    def __init__(self, number: int, overlaps_kernels: bool) -> None:
+        self._number, self._overlaps_kernels, self._has_warned = number, overlaps_kernels, False
         with _using(number) as cuda:
-            self._stream = cuda.Stream(non_blocking=True)
+            self._owned = _Owned(number, cuda.Stream(non_blocking=True))
+
+    @property
+    def _stream(self) -> Any:
+        return self._owned.held
 
     def upload(self, address: int, source: np.ndarray) -> None:
         with _using(self._number) as cuda:
@@ -193,16 +208,29 @@ class _CupyStream(Stream):
             cuda.runtime.memcpyAsync(target.ctypes.data, address, target.nbytes, kind, self._stream.ptr)
 
     def launch(self, calls: Sequence[Call]) -> None:
+        driver = _driver()
+        overlap, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+        overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.hStream = [overlap], driver.CUstream(self._stream.ptr)
+        config.blockDimY = config.blockDimZ = 1
         with _using(self._number):
-            for function, code, grid, arguments in calls:
-                function.held(grid, (code.threads,), arguments, code.shared_bytes, self._stream)
+            for number, (function, code, grid, arguments) in enumerate(calls):
+                config.gridDimX, config.gridDimY, config.gridDimZ = grid
+                config.blockDimX, config.sharedMemBytes = code.threads, code.shared_bytes
+                config.numAttrs = int(self._overlaps_kernels and number > 0)
+                parameters = tuple(map(int, arguments)), tuple(_C_TYPES[type(each)] for each in arguments)
+                self._check(*driver.cuLaunchKernelEx(config, function.held.ptr, parameters, 0))
 
     def capture(self, calls: Sequence[Call]) -> object | None:
+        return self._captured(lambda: self.launch(calls))
+
+    def _captured(self, work: Callable[[], None]) -> _Owned | None:
         try:
             with _using(self._number):
                 self._stream.begin_capture()
                 try:
-                    self.launch(calls)
+                    work()
                 finally:
                     graph = _Owned(self._number, self._stream.end_capture())
         except _CaptureError as error:
@@ -215,6 +243,28 @@ class _CupyStream(Stream):
     def replay(self, graph: Any) -> None:
         with _using(self._number):
             graph.held.launch(self._stream)
+
+    def time(self, calls: Sequence[Call]) -> float:
+        with _using(self._number) as cuda:
+            start, end, flags = cuda.Event(), cuda.Event(), _driver().CUevent_record_flags
+
+            def timed(flag: int) -> None:
+                self._check(*_driver().cuEventRecordWithFlags(start.ptr, self._stream.ptr, flag))
+                self.launch(calls)
+                self._check(*_driver().cuEventRecordWithFlags(end.ptr, self._stream.ptr, flag))
+
+            # Inside a graph, none of the host's time lies between the events.
+            if graph := self._captured(lambda: timed(flags.CU_EVENT_RECORD_EXTERNAL)):
+                self.replay(graph)
+            else:
+                timed(flags.CU_EVENT_RECORD_DEFAULT)
+            self.wait()
+            milliseconds: float = cuda.get_elapsed_time(start, end)
+        return milliseconds / 1000
+
+    def _check(self, status: Any) -> None:
+        if status:
+            raise translated(int(status), f"GPU {self._number}: {status.name}")
 
     def wait(self) -> None:
         with _using(self._number):

@@ -28,15 +28,14 @@ class Memory:
     def __init__(self, address: int, size: int, owner: object) -> None:
         self.address, self.size, self._owner = address, size, owner
 
-    def divide(self, sizes: Sequence[int]) -> list[int]:
-        """The addresses of the buffers that it holds from now on. Their contents are undefined."""
-        return [self.address + offset for offset in offsets_of(sizes)[:-1]]
+    def divide(self, offsets: Sequence[int], sizes: Sequence[int]) -> None:
+        """Says which buffers it holds from now on, to a device that checks accesses. Their contents are undefined."""
 
 
 class Call(NamedTuple):
     function: Any
     code: Code
-    grid: tuple[int, int]
+    grid: tuple[int, int, int]
     # CUDA checks nothing here, so each has the exact type of the kernel's parameter.
     arguments: tuple[np.generic, ...]
 
@@ -60,7 +59,8 @@ class Stream(ABC):
     def download(self, target: np.ndarray, address: int) -> None: ...
 
     @abstractmethod
-    def launch(self, calls: Sequence[Call]) -> None: ...
+    def launch(self, calls: Sequence[Call]) -> None:
+        """A kernel may start before the one before it in `calls` has ended. See `await_previous_kernel`."""
 
     @abstractmethod
     def capture(self, calls: Sequence[Call]) -> object | None:
@@ -68,6 +68,10 @@ class Stream(ABC):
 
     @abstractmethod
     def replay(self, graph: object) -> None: ...
+
+    @abstractmethod
+    def time(self, calls: Sequence[Call]) -> float:
+        """Makes the calls, waits, and gives the seconds that the device spent on them."""
 
     @abstractmethod
     def wait(self) -> None: ...

@@ -123,8 +123,9 @@ class Body:
 
     def argument(self, argument: Size | Address | Check) -> str:
         place = self._arguments.place(argument)
-        type_ = f"{STORED_TYPES[argument.buffer.dtype.name]}*" if isinstance(argument, Address) else "word"
-        self._read[f"a{place}"] = f"const auto a{place} = ({type_})request.argument({place});"
+        word = f"request.argument({place})"
+        value = f"global<{STORED_TYPES[argument.buffer.dtype.name]}>({word})" if isinstance(argument, Address) else word
+        self._read[f"a{place}"] = f"const auto a{place} = {value};"
         return f"a{place}"
 
 
@@ -166,8 +167,8 @@ class Place:
         """At every position of some axes, slowest first. If `is_shared`, at each by one member of the team."""
         body = self.body
         if is_shared and self.team > 1:
-            index, count = body.name(), body.size(sizes.floor_divide(sizes.product(extents.values()), lanes))
-            with body.block(f"for (word {index} = member; {index} < {count}; {index} += {self.team})"):
+            count = sizes.floor_divide(sizes.product(extents.values()), lanes)
+            with self._shared_out(count) as index:
                 place = self.located(index, extents, lanes)
                 place.team = 1
                 yield place
@@ -182,6 +183,18 @@ class Place:
                 loops.enter_context(body.block(head))
             yield self.at(position, lanes)
 
+    @contextlib.contextmanager
+    def _shared_out(self, count: Size) -> Iterator[str]:
+        """A loop in which each member takes every so-manieth index. Unrolled, all its reads are in flight at once."""
+        body, index = self.body, self.body.name()
+        if not isinstance(count, int) or count > _MOST_UNROLLED * self.team:
+            head = f"for (word {index} = member; {index} < {body.size(count)}; {index} += {self.team})"
+        else:
+            head = f"UNROLLED for (int turn = 0; turn < {count}; turn += {self.team}) "
+            head += f"if (const word {index} = turn + member; {index} < {count})"
+        with body.block(head):
+            yield index
+
     def hoist(self, root: Term, coming: Iterable[int]) -> None:
         """Compute here whatever does not change in the loops over the `coming` axes."""
         for term in terms.invariants(root, coming):
@@ -193,19 +206,27 @@ class Place:
         return self._values[term]
 
     def address(self, access: Load) -> str:
-        """Of the element at this position, or of the first lane's."""
-        strides = {axis: stride for axis, stride in access.strides.items() if axis in self.position}
-        steps = [f"{self.position[axis]} * {self.body.size(stride)}" for axis, stride in strides.items()]
-        steps += [] if access.shift is None else [self.value(access.shift)]
-        return f"{self.body.argument(Address(access.buffer, access.offset))} + ({' + '.join(steps) or 0})"
+        """Of the element at this position, or of the first lane's. Its steps are added one by one, so that the
+        compiler shares all but the last between neighbours."""
+        steps = self.steps(access) + ([] if access.shift is None else [self.value(access.shift)])
+        return " + ".join([self.body.argument(Address(access.buffer, access.offset)), *steps])
+
+    def steps(self, access: Load) -> list[str]:
+        """How many elements each axis has moved it by, with the axis that was entered last at the end."""
+        axes = [axis for axis in self.position if axis in access.strides]
+        return [f"{self.position[axis]} * {self.body.size(access.strides[axis])}" for axis in axes]
 
     def store(self, target: Load, term: Term) -> None:
+        self.write(target, self.bits(term, target.buffer.dtype))
+
+    def bits(self, term: Term, dtype: np.dtype) -> str:
+        """The term as it is stored. A copy keeps every bit, such as those of a half-precision NaN."""
+        if isinstance(term, Load) and term.buffer.dtype == dtype:
+            return self._read(term)
+        return f"narrow<{STORED_TYPES[dtype.name]}>({self.value(term)})"
+
+    def write(self, target: Load, bits: str) -> None:
         stored = STORED_TYPES[target.buffer.dtype.name]
-        # A copy keeps every bit, such as those of a half-precision NaN.
-        if isinstance(term, Load) and term.buffer.dtype == target.buffer.dtype:
-            bits = self._read(term)
-        else:
-            bits = f"narrow<{stored}>({self.value(term)})"
         guard = "" if target.guard is None else f"if ({self.value(target.guard)}) "
         if self._moves_whole(target):
             pack, name = f"Pack<{stored}, {self._lanes}>", self.body.name()
@@ -263,10 +284,12 @@ class Place:
     def _read(self, access: Load) -> str:
         stored = STORED_TYPES[access.buffer.dtype.name]
         guard = "true" if access.guard is None else self.value(access.guard)
+        read = "read" if access.buffer.constant is None else "read_constant"
         if self._moves_whole(access):
             pack = f"Pack<{stored}, {self._lanes}>"
-            return self.body.let(pack, f"{guard} ? read(({pack}*)({self.address(access)})) : {pack}{{}}") + ".at[lane]"
-        return self._variable(access, stored, f"read_if({guard}, {self._lane_address(access)})")
+            whole = self.body.let(pack, f"{guard} ? {read}(({pack}*)({self.address(access)})) : {pack}{{}}")
+            return f"{whole}.at[lane]"
+        return self._variable(access, stored, f"{guard} ? {read}({self._lane_address(access)}) : zero<{stored}>()")
 
     def _reduce(self, term: Reduce) -> str:
         extents, type_ = terms.merged(term.extents, [term.body]), value_type(term.dtype)
@@ -298,8 +321,8 @@ class Methods:
     Its `Position` holds a place along `extents`, which `locate` finds from an index.
     """
 
-    def __init__(self, extents: Mapping[int, Size], **members: object) -> None:
-        self.arguments, self._axes = new_arguments(), list(extents)
+    def __init__(self, extents: Mapping[int, Size], arguments: Arguments, **members: object) -> None:
+        self.arguments, self._axes = arguments, list(extents)
         self._lines = [f"struct Position {{ word at[{max(len(extents), 1)}]; }};"]
         for name, value in members.items():
             is_type = isinstance(value, str)

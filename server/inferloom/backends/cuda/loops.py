@@ -63,6 +63,7 @@ def sweep_kernel(sweep: Sweep) -> Kernel:
 
 def _each_unit(body: Body, team: int) -> AbstractContextManager[None]:
     body.add(f"const word units = request.units(), member = threadIdx.x % {team}, teams = {_BLOCK // team};")
+    body.add("await_previous_kernel();")
     return body.block(
         f"for (word unit = blockIdx.x * teams + threadIdx.x / {team}; unit < units; unit += gridDim.x * teams)"
     )

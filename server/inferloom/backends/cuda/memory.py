@@ -43,10 +43,12 @@ class Weights:
         found = {key: resident for key in keys if (resident := self._residents.get(key))}
         if missing := {key: pair for key, pair in zip(keys, spans, strict=True) if key not in found}:
             sizes = [-first % 16 + span.size for first, span in missing.values()]
-            memory, stream = self._device.allocate(offsets_of(sizes)[-1]), self._device.stream()
+            *offsets, total = offsets_of(sizes)
+            memory, stream = self._device.allocate(total), self._device.stream()
+            memory.divide(offsets, sizes)
             staging = self._device.pinned(min(memory.size, _UPLOAD_BYTES))
-            for (key, (first, span)), start in zip(missing.items(), memory.divide(sizes), strict=True):
-                start += -first % 16
+            for (key, (first, span)), offset in zip(missing.items(), offsets, strict=True):
+                start = memory.address + offset + -first % 16
                 for done in range(0, span.size, staging.size):
                     piece = staging[: span.size - done]
                     piece[:] = span[done : done + piece.size]

@@ -10,8 +10,8 @@ from inferloom.backends.cuda.kernels import HEADERS, OLDEST_ARCHITECTURE, Code
 from inferloom.errors import Error, InvalidArgumentError, UnsupportedError
 
 INSTALL_HINT = "install inferloom with its extra `cuda`, or `cuda13` for CUDA 13"
-_OPTIONS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")
-_COMPILERS = 8
+_OPTIONS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space", "--disable-warnings")
+_COMPILERS = 16
 
 
 class Compiled(NamedTuple):
@@ -58,7 +58,9 @@ def cubins(codes: Sequence[Code], architecture: int, cache: KernelCache) -> list
 
 def compile_source(source: str, architecture: int, *options: str) -> Compiled:
     nvrtc, headers = _library(), _headers()
-    words = [word.encode() for word in (f"--gpu-architecture=sm_{architecture}", *_OPTIONS, *options)]
+    # The suffix unlocks the warpgroup instructions, which no later architecture has.
+    target = "sm_90a" if architecture == 90 else f"sm_{architecture}"
+    words = [word.encode() for word in (f"--gpu-architecture={target}", *_OPTIONS, *options)]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(headers), [*headers.values()], [*headers])
 
     def fetch(measure: Any, get: Any) -> bytes:

@@ -6,7 +6,7 @@ import numpy as np
 
 from inferloom.backends.cuda.attention import attention_kernel, unfused_attention
 from inferloom.backends.cuda.elements import unrendered
-from inferloom.backends.cuda.kernels import Family, Kernel
+from inferloom.backends.cuda.kernels import Family, Kernel, Unit
 from inferloom.backends.cuda.loops import loop_kernel, sweep_kernel
 from inferloom.backends.cuda.products import packed, plain_product, product_kernel
 from inferloom.backends.cuda.supplied import supplied_kernel, supplied_refusal
@@ -34,7 +34,8 @@ def kernels_for(launch: Launch | Sweep, architecture: int, trusts: Callable[[Fam
         b, packing = packed(launch, core)
         if packing:
             yield loop_kernel(packing)
-        families = filter(trusts, _families("product", b.dtype, architecture))
+        allowed = (each for each in _families("product", b.dtype, architecture) if not (each.is_tf32 and core.is_exact))
+        families = filter(trusts, allowed)
         tuned = (product_kernel(launch, core, b, family, architecture) for family in families)
         yield next(filter(None, tuned), None) or loop_kernel(plain_product(launch, core, b))
     elif isinstance(core, Attention):
@@ -51,7 +52,11 @@ def kernels_for(launch: Launch | Sweep, architecture: int, trusts: Callable[[Fam
 
 
 def _families(kind: str, dtype: np.dtype, architecture: int) -> list[Family]:
-    if dtype.kind == "i":
-        return []
-    has_tensor_cores = architecture >= 80 and dtype.itemsize == 2
-    return [Family(kind, dtype, True)] * has_tensor_cores + [Family(kind, dtype, False)]
+    """The best first."""
+    is_half, is_product = dtype.itemsize == 2, kind == "product"
+    can = {
+        Unit.WARPGROUP: architecture == 90 and is_half and is_product,
+        Unit.WARP: dtype == np.float16 or (architecture >= 80 and (is_half or (is_product and dtype == np.float32))),
+        Unit.PLAIN: True,
+    }
+    return [Family(kind, dtype, unit) for unit in can if can[unit] and dtype.kind != "i"]

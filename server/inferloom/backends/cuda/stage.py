@@ -5,33 +5,38 @@ pinned   | tables | inputs | outputs |
 """
 
 import functools
-import itertools
-import threading
-import time
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from inferloom.backends.base import Frame, Step, Timing
 from inferloom.backends.cache import KernelCache
-from inferloom.backends.cuda.device import Call, Device, Stream, offsets_of
-from inferloom.backends.cuda.kernels import Code, Kernel, Row, kernel_arguments
+from inferloom.backends.cuda import staging
+from inferloom.backends.cuda.device import offsets_of
+from inferloom.backends.cuda.kernels import Kernel, Row
+from inferloom.backends.cuda.launching import Launcher, Work
 from inferloom.backends.cuda.memory import Context, Replicas
 from inferloom.backends.lowering import Program
-from inferloom.backends.lowering.binding import Address
+from inferloom.backends.lowering.binding import Address, Binder, Binding
 from inferloom.backends.lowering.stage import Bound, CompiledStage
 from inferloom.backends.lowering.views import Buffer
 from inferloom.errors import CancelledError, Error
-from inferloom.graph.sizes import Known, evaluate
+from inferloom.graph.sizes import evaluate
 
-_MOST_GRAPHS = 128
 # The grid's axis for requests is rounded up to a power of two, and ends at 65,535.
 _MOST_REQUESTS = 2**15
+_REMEMBERED_LAYOUTS = 256
 
 
-def codes_of(kernels: Sequence[Kernel]) -> list[Code]:
-    return list(dict.fromkeys(variant.code for kernel in kernels for variant in kernel.variants))
+class _Layout(NamedTuple):
+    """A batch in an arena that starts at address 0."""
+
+    sizes: list[int]
+    # One more than the buffers: the last is the room that they take.
+    offsets: list[int]
+    tables: np.ndarray
+    work: Work
 
 
 class CudaStage(CompiledStage):
@@ -47,15 +52,11 @@ class CudaStage(CompiledStage):
         max_request_bytes: int,
     ) -> None:
         super().__init__(program, steps, [kernel.row for kernel in kernels], max_request_bytes)
-        self._replicas, self._grids = replicas, _Grids(kernels)
-        self._codes = [[variant.code for variant in kernel.variants] for kernel in kernels]
-        self._costs = [kernel.cost for kernel in kernels]
-        self._unit_places = np.array(self._rows, int) + Row.UNITS
-        self._graphs: OrderedDict[Hashable, object] = OrderedDict()
-        self._graphs_lock = threading.Lock()
-
-        codes = codes_of(kernels)
-        self._functions = [dict(zip(codes, each.load(codes, cache), strict=True)) for each in replicas.devices]
+        self._replicas, self._costs = replicas, [kernel.cost for kernel in kernels]
+        self._launchers = [Launcher(each, kernels, self._rows, self._words, cache) for each in replicas.devices]
+        self._lay_out = _Planner(self._binder, kernels, self._rows, self._words)
+        self._lay_out_one = functools.lru_cache(_REMEMBERED_LAYOUTS)(self._lay_out)
+        self._is_address = self._binder.is_address.astype(np.int64)
         constants = {
             start + place: argument.buffer.constant
             for start, kernel in zip(self._rows, kernels, strict=True)
@@ -86,109 +87,73 @@ class CudaStage(CompiledStage):
             # Once launched, a batch runs to its end.
             bound = [pair for pair in bound if not _is_withdrawn(pair[0])]
             try:
-                results = self._run_in(context, bound) if bound else []
+                if bound:
+                    self._run_in(context, bound)
             except Error as error:
                 for frame, _ in bound:
                     frame.error = type(error)(str(error))
-                return
-        for (frame, _), (table, outputs) in zip(bound, results, strict=True):
-            self._finish(frame, table, outputs)
 
-    def _run_in(self, context: Context, bound: Bound) -> list[tuple[np.ndarray, list[np.ndarray]]]:
-        count, stream = len(bound), context.stream
+    def _run_in(self, context: Context, bound: Bound) -> None:
+        count, stream, launcher = len(bound), context.stream, self._launchers[context.replica]
+        bindings = tuple([binding for _, binding in bound])
         inputs = [frame.tensors[name] for frame, _ in bound for name in self.inputs]
-        outputs = [np.empty(*pair) for _, binding in bound for pair in zip(binding.shapes, self._types, strict=True)]
-        sizes = [8 * (1 + count * self._words), *(array.nbytes for array in inputs + outputs)]
-        first_output, first_slot = 1 + len(inputs), len(sizes)
-        sizes += [size for _, binding in bound for size in binding.slots]
-        offsets = offsets_of(sizes)
-        arena, staging = context.reserve(offsets[-1], offsets[first_slot])
-        addresses = arena.divide(sizes)
-
-        def mirror(array: np.ndarray, offset: int) -> np.ndarray:
-            return np.ndarray(array.shape, array.dtype, staging, offset)
-
-        for array, offset in zip(inputs, offsets[1:], strict=False):
-            mirror(array, offset)[...] = array
-        batch = staging[: sizes[0]].view(np.int64)
+        outputs = [np.empty(*pair) for binding in bindings for pair in zip(binding.shapes, self._types, strict=True)]
+        lay_out = self._lay_out_one if count == 1 else self._lay_out
+        sizes, offsets, relative, work = lay_out(bindings, tuple([array.nbytes for array in inputs]))
+        first_output = 1 + len(inputs)
+        first_slot = first_output + len(outputs)
+        arena, mirror = context.reserve(offsets[-1], offsets[first_slot])
+        arena.divide(offsets[:-1], sizes)
+        batch = mirror[: sizes[0]].view(np.int64)
         batch[0], tables = count, batch[1:].reshape(count, self._words)
-        parts = (addresses[1:first_output], addresses[first_output:first_slot], addresses[first_slot:])
-        for number, (_, binding) in enumerate(bound):
-            own = [part[number * len(part) // count : (number + 1) * len(part) // count] for part in parts]
-            tables[number] = self._binder.table(binding, list(itertools.chain(*own)))
-        tables += self._weight_addresses[context.replica]
-        units = tables[:, self._unit_places]
-        tables[1:, self._unit_places + Row.START] = units[:-1].cumsum(0)
-
+        np.add(relative, self._is_address * arena.address + self._weight_addresses[context.replica], tables)
         try:
-            stream.upload(arena.address, staging[: offsets[first_output]])
-            grids = self._grids.choose(units, context.device)
-            calls = functools.partial(self._calls, context.replica, arena.address, grids)
-            if (timings := bound[0][0].timings) is None:
-                self._launch(stream, (context.replica, arena.address, grids.tobytes()), calls)
+            staging.upload(stream, arena.address, mirror[: offsets[first_output]], inputs, offsets[1:first_output])
+            if (timings := (first := bound[0][0]).timings) is None:
+                launcher.launch(stream, arena.address, work)
             else:
-                timings += self._timed(stream, calls(), bound[0][0].sizes)
+                measured = zip(self.steps, launcher.profile(stream, arena.address, work), self._costs, strict=True)
+                for step, seconds, cost in measured:
+                    timings.append(Timing(step, seconds, *(evaluate(each, first.sizes) for each in cost)))
             if self._checks:
-                stream.download(staging[: sizes[0]], arena.address)
+                stream.download(mirror[: sizes[0]], arena.address)
             if outputs:
-                stream.download(staging[offsets[first_output] : offsets[first_slot]], addresses[first_output])
+                start = offsets[first_output]
+                stream.download(mirror[start : offsets[first_slot]], arena.address + start)
         finally:
             stream.wait()
-        for array, offset in zip(outputs, offsets[first_output:], strict=False):
-            array[...] = mirror(array, offset)
+        staging.collect(mirror[: offsets[first_slot]], outputs, offsets[first_output:first_slot])
         each = len(self.outputs)
-        return [(table.copy(), outputs[number * each : (number + 1) * each]) for number, table in enumerate(tables)]
-
-    def _calls(self, replica: int, batch: int, grids: np.ndarray) -> list[Call]:
-        functions = self._functions[replica]
-        return [
-            Call(functions[codes[variant]], codes[variant], (x, y), kernel_arguments(batch, self._words, row))
-            for codes, row, (variant, x, y) in zip(self._codes, self._rows, grids.T.tolist(), strict=True)
-        ]
-
-    def _timed(self, stream: Stream, calls: list[Call], known: Known) -> Iterator[Timing]:
-        """Each time includes a launch and a wait, which a graph does not pay for."""
-        stream.wait()
-        for step, call, cost in zip(self.steps, calls, self._costs, strict=True):
-            start = time.perf_counter()
-            stream.launch([call])
-            stream.wait()
-            yield Timing(step, time.perf_counter() - start, *(evaluate(each, known) for each in cost))
-
-    def _launch(self, stream: Stream, key: Hashable, calls: Callable[[], list[Call]]) -> None:
-        """Grids that come a second time are captured, and replayed from then on."""
-        with self._graphs_lock:
-            is_known, graph = key in self._graphs, self._graphs.pop(key, None)
-        if is_known and graph is None and self._codes:
-            graph = stream.capture(calls())
-        if graph is None:
-            stream.launch(calls())
-        else:
-            stream.replay(graph)
-        with self._graphs_lock:
-            self._graphs[key] = graph
-            if len(self._graphs) > _MOST_GRAPHS:
-                self._graphs.popitem(last=False)
+        for number, (frame, _) in enumerate(bound):
+            self._finish(frame, tables[number], outputs[number * each : (number + 1) * each])
 
 
-class _Grids:
-    """Sizes are rounded up to powers of two, so that few graphs serve all batches."""
+class _Planner:
+    """Lays a batch out, given each request's binding and the bytes of all their inputs."""
 
-    def __init__(self, kernels: Sequence[Kernel]) -> None:
+    def __init__(self, binder: Binder, kernels: Sequence[Kernel], rows: Sequence[int], words: int) -> None:
+        self._binder, self._words = binder, words
         self._is_tall = np.array([kernel.is_tall for kernel in kernels], bool)
-        ends = [[kernel.variants[end] for kernel in kernels] for end in (0, -1)]
-        self._units = np.array([[variant.units for variant in end] for end in ends], float)
-        self._blocks = np.array([[variant.blocks for variant in end] for end in ends], float)
+        self._first_rows = np.array(rows, int)
+        self._all_rows = np.array(
+            [
+                row + member * len(kernel.row) // kernel.joined
+                for row, kernel in zip(rows, kernels, strict=True)
+                for member in range(kernel.joined)
+            ],
+            int,
+        )
 
-    def choose(self, units: np.ndarray, device: Device) -> np.ndarray:
-        """Given the units of each request and kernel: the variant, the width and the height of each kernel's grid."""
-        first, last = np.ceil(np.where(self._is_tall, units.sum(0), units.max(0)) / self._units) * self._blocks
-        is_large = 2 * last >= device.multiprocessors
-        height = np.where(self._is_tall, 1, 1 << (len(units) - 1).bit_length())
-        wanted = np.exp2(np.ceil(np.log2(np.maximum(np.where(is_large, last, first), 1))))
-        # One request may have nearly all of a batch's work, and should then still fill the device.
-        most = np.maximum(device.most_blocks // height, min(4 * device.multiprocessors, device.most_blocks))
-        return np.array([-1 * is_large, np.minimum(wanted, most), height], np.int32)
+    def __call__(self, bindings: Sequence[Binding], inputs: Sequence[int]) -> _Layout:
+        count = len(bindings)
+        outputs = [size for binding in bindings for size in binding.output_bytes]
+        slots = [size for binding in bindings for size in binding.slots]
+        sizes = [8 * (1 + count * self._words), *inputs, *outputs, *slots]
+        offsets = offsets_of(sizes)
+        parts = np.split(np.array(offsets[1:-1], np.int64), [len(inputs), len(inputs) + len(outputs)])
+        tables = self._binder.tables(bindings, np.concatenate([part.reshape(count, -1) for part in parts], 1))
+        tables[1:, self._all_rows + Row.START] = tables[:-1, self._all_rows + Row.UNITS].cumsum(0)
+        return _Layout(sizes, offsets, tables, Work.of(tables[:, self._first_rows + Row.UNITS], self._is_tall))
 
 
 def _is_withdrawn(frame: Frame) -> bool:

@@ -35,7 +35,7 @@ def supplied_kernel(name: str, core: Supplied) -> Kernel:
     body.add(f"plugin::kernel({', '.join([*map(tensor, (*core.inputs, *core.outputs)), *numbers])});")
     text = (
         "if (blockIdx.y >= batch.count()) return;\nconst Request request = batch.request(blockIdx.y);\n"
-        f"if (request.units() == 0) return;\n{body}"
+        f"await_previous_kernel();\nif (request.units() == 0) return;\n{body}"
     )
     source = f'namespace plugin {{\nusing namespace supplied;\n#line 1 "plugin.cu"\n{core.source}\n}}'
     code = kernel_code("plugin", "supplied.cuh", source, text, _THREADS, _SHARED_BYTES)

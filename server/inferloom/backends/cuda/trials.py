@@ -14,7 +14,7 @@ import numpy as np
 from inferloom.backends.base import Cancellation, Frame
 from inferloom.backends.cache import KernelCache
 from inferloom.backends.cuda.device import Device
-from inferloom.backends.cuda.kernels import Family, Kernel
+from inferloom.backends.cuda.kernels import Family, Kernel, codes_of
 from inferloom.backends.cuda.loops import loop_kernel
 from inferloom.backends.cuda.memory import Replicas
 from inferloom.backends.cuda.selection import kernels_for
@@ -45,7 +45,7 @@ def is_trusted(device: Device, family: Family, cache: KernelCache) -> bool:
 
 def trial_runs(family: Family, architecture: int) -> tuple[Program, list[list[Kernel]]]:
     """The trial, and the kernels of each way to run it: first the plain ones, and then the tuned one with each tile."""
-    launch = (_product if family.kind == "product" else _attention)(family.dtype, _random_views())
+    launch = (_product if family.kind == "product" else _attention)(family.dtype, _random_views(family))
     target = launch.target
     # Without this, a kernel that stores nothing could pass on the answer that the run before left in memory.
     blank = loop_kernel(Launch((), "blank", target, Constant(np.nan, target.dtype)))
@@ -57,6 +57,9 @@ def trial_runs(family: Family, architecture: int) -> tuple[Program, list[list[Ke
 
 def _fault(device: Device, family: Family, cache: KernelCache) -> str | None:
     program, (plain, *tuned) = trial_runs(family, device.architecture)
+
+    # Compiled together, they take no longer than one does.
+    device.load(codes_of([kernel for run in (plain, *tuned) for kernel in run]), cache)
 
     def result(kernels: list[Kernel]) -> np.ndarray:
         frame = Frame({}, Cancellation())
@@ -80,14 +83,15 @@ def _fault(device: Device, family: Family, cache: KernelCache) -> str | None:
     return None
 
 
-def _random_views() -> Callable[..., View]:
-    random = np.random.default_rng(0)
-    return lambda dtype, *shape: View.of(random.standard_normal(shape).astype(dtype), None)
+def _random_views(family: Family) -> Callable[..., View]:
+    """Of numbers that the family multiplies without rounding them."""
+    random, held = np.random.default_rng(0), np.float16 if family.is_tf32 else np.float64
+    return lambda dtype, *shape: View.of(random.standard_normal(shape).astype(held).astype(dtype), None)
 
 
 def _product(dtype: np.dtype, random: Callable[..., View]) -> Launch:
     """A padded convolution in one dimension, with tails on every axis and more slabs than stages."""
-    rows, columns, taps, depth = 70, 72, 3, 88
+    rows, columns, taps, depth = 70, 264, 3, 200
     x, result = random(dtype, rows, depth), Given(working_type(dtype), axes=(0, 1))
     place = Position(0) + Position(2) - 1
     a = Load(x.buffer, -depth, {0: depth, 2: depth}, guard=(place >= 0) & (place < rows))

@@ -40,6 +40,8 @@ class Formula(NamedTuple):
 
 
 class Builder(Protocol):
+    alignment: int
+
     def view(self, value: ir.Value) -> View: ...
 
     def stored_type(self, value: ir.Value) -> np.dtype: ...
@@ -60,7 +62,7 @@ class Site:
         self.shape, self.dtype = shape_of(node.outputs[0]), dtype_of(node.outputs[0])
         # In reduced precision: the type that its result is kept in, and the type that it multiplies, if it does.
         self.stored_type, self.operand_type = builder.stored_type(node.outputs[0]), builder.operand_type(node)
-        self.store, self.sweep = builder.store, builder.sweep
+        self.store, self.sweep, self.alignment = builder.store, builder.sweep, builder.alignment
         self._node, self._builder = node, builder
 
     def has(self, slot: int) -> bool:

@@ -6,6 +6,7 @@ addresses still relative, so that it serves any request of those sizes wherever 
 
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -37,11 +38,13 @@ class Count(NamedTuple):
 Argument = Size | Address | Count
 
 
-class Binding(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Binding:
     values: np.ndarray
-    # The bytes that each slot of the arena needs, and the shape of each output.
+    # The bytes that each slot of the arena needs, and the shape and the bytes of each output.
     slots: tuple[int, ...]
     shapes: tuple[tuple[int, ...], ...]
+    output_bytes: tuple[int, ...]
     total_bytes: int
 
 
@@ -77,15 +80,26 @@ class Binder:
         """The table for a request whose inputs, outputs and slots are at `addresses`, in that order."""
         return binding.values + np.array([0, *addresses], np.int64).take(self._homes)
 
+    def tables(self, bindings: Sequence[Binding], addresses: np.ndarray) -> np.ndarray:
+        """The same for many requests, each with a row of `addresses`."""
+        homes = np.concatenate([np.zeros((len(bindings), 1), np.int64), addresses], 1)
+        return np.array([binding.values for binding in bindings]) + homes.take(self._homes, 1)
+
+    @property
+    def is_address(self) -> np.ndarray:
+        """Which words of a table move with the request's buffers."""
+        return self._homes > 0
+
     def _bind(self, *values: int) -> Binding:
         size = functools.partial(sizes.evaluate, known=dict(zip(self._symbols, values, strict=True)))
         slots = tuple(max(map(size, slot)) for slot in self._slots)
-        total = sum(slots) + sum(map(size, self._output_bytes))
+        output_bytes = tuple(map(size, self._output_bytes))
+        total = sum(slots) + sum(output_bytes)
         if max([total, *map(size, self._counts)]) >= _UNREACHABLE:
             raise ResourceExhaustedError("these shapes need more memory or time than any machine has")
         table = self._fixed.copy()
         table[self._places] = _words([size(entry) for entry in self._varying])[self._picks]
-        return Binding(table, slots, tuple(tuple(map(size, shape)) for shape in self._shapes), total)
+        return Binding(table, slots, tuple(tuple(map(size, shape)) for shape in self._shapes), output_bytes, total)
 
 
 def _bytes(buffer: Buffer) -> Size:

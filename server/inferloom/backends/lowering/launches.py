@@ -35,6 +35,8 @@ class Product:
     zero_points: tuple[Term, View] | None = None
     # For a convolution: the image that `a` reads, and the window. `a` and `taps` say the same in general terms.
     image: tuple[View, Sequence[Slide]] | None = None
+    # Whether its operands may not be rounded, whatever precision is asked for.
+    is_exact: bool = False
 
 
 @dataclass(frozen=True)

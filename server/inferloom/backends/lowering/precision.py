@@ -24,15 +24,18 @@ _MOVERS = {"Concat", "Dropout", "Expand", "Flatten", "Identity", "MaxPool", "Res
 _MOVERS |= {"Transpose", "Unsqueeze"}
 
 
-def operand_type_of(node: ir.Node, operand_type: OperandType) -> np.dtype:
-    dtype, first = dtype_of(node.outputs[0]), node.inputs[0] if node.inputs else None
-    # Attention rounds its weights to this type too, which only reduced precision allows.
-    if qualified_name(node) == f"{INTERNAL}.Attention" and operand_type(FLOAT32) == FLOAT32:
-        return working_type(dtype)
+def stays_exact(node: ir.Node) -> bool:
     # An outer product has no sum to speed up, and is how rotary embeddings multiply positions, which must stay exact.
-    is_outer = qualified_name(node) == "MatMul" and first is not None and shape_of(first)[-1] == 1
+    is_outer = qualified_name(node) == "MatMul" and node.inputs[0] is not None and shape_of(node.inputs[0])[-1] == 1
     # The quiet bins of a spectrum would drown in the rounding of the loud ones.
-    return working_type(dtype) if is_outer or qualified_name(node) == "STFT" else operand_type(dtype)
+    return is_outer or qualified_name(node) == "STFT"
+
+
+def operand_type_of(node: ir.Node, operand_type: OperandType) -> np.dtype:
+    dtype = dtype_of(node.outputs[0])
+    # Attention rounds its weights to this type too, which only reduced precision allows.
+    is_full_attention = qualified_name(node) == f"{INTERNAL}.Attention" and operand_type(FLOAT32) == FLOAT32
+    return working_type(dtype) if is_full_attention or stays_exact(node) else operand_type(dtype)
 
 
 def narrowed(

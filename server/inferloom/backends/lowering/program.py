@@ -12,8 +12,8 @@ import numpy as np
 import onnx_ir as ir
 
 from inferloom.backends.lowering.base import LOWERINGS, Formula, Kind, Site
-from inferloom.backends.lowering.launches import Core, Launch, Store, Sweep
-from inferloom.backends.lowering.precision import OperandType, narrowed, operand_type_of
+from inferloom.backends.lowering.launches import Core, Launch, Product, Store, Sweep
+from inferloom.backends.lowering.precision import OperandType, narrowed, operand_type_of, stays_exact
 from inferloom.backends.lowering.terms import Constant, SizeOf, Term, load, working_type
 from inferloom.backends.lowering.views import Buffer, View
 from inferloom.graph import sizes
@@ -56,8 +56,11 @@ def refusal(node: ir.Node, has_cuda: bool = False) -> str | None:
     return lowering.refusal(call, *input_facts(node))
 
 
-def lower(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], operand_type: OperandType = working_type) -> Program:
-    builder = _Builder(set(outputs), operand_type, narrowed(nodes, outputs, operand_type))
+def lower(
+    nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], operand_type: OperandType = working_type, alignment: int = 1
+) -> Program:
+    """Products are fastest on rows that start at multiples of `alignment` bytes."""
+    builder = _Builder(set(outputs), operand_type, narrowed(nodes, outputs, operand_type), alignment)
     groups = _groups(nodes, set(outputs))
     for node in nodes:
         if node in groups:
@@ -99,7 +102,10 @@ def _groups(nodes: Sequence[ir.Node], outputs: set[ir.Value]) -> dict[ir.Node, l
 
 
 class _Builder:
-    def __init__(self, outputs: set[ir.Value], operand_type: OperandType, narrow: dict[ir.Value, np.dtype]) -> None:
+    def __init__(
+        self, outputs: set[ir.Value], operand_type: OperandType, narrow: dict[ir.Value, np.dtype], alignment: int
+    ) -> None:
+        self.alignment, self._is_exact = alignment, False
         self._program = Program()
         self._outputs, self._operand_type, self._narrow = outputs, operand_type, narrow
         self._views: dict[ir.Value, View] = {}
@@ -123,6 +129,8 @@ class _Builder:
         return operand_type_of(node, self._operand_type)
 
     def store(self, target: View, term: Term, name: str, core: Core | None = None) -> View:
+        if isinstance(core, Product):
+            core = replace(core, is_exact=self._is_exact)
         if 0 not in target.shape:
             self._program.launches.append(Launch(self._credit(), name, target, term, core))
         return target
@@ -138,6 +146,7 @@ class _Builder:
     def add(self, group: list[ir.Node]) -> None:
         last, before = group[-1], len(self._program.launches)
         self._layers = [name for node in group for name in layers_of(node)]
+        self._is_exact = any(map(stays_exact, group))
         results: Any
         if _kind(last) is Kind.POINTWISE:
             results = [self._fused(group)]

@@ -91,8 +91,16 @@ def convolved(
         )
     if groups == 1 and depth < _FEW_CHANNELS and window[-1].dilation == 1 and window[-1].taps > 1:
         # In a padded copy, the taps of the last axis and their channels make one run.
-        copy = View.dense(dtype, (x.shape[0], depth, *(slide.reach for slide in window)), _channels_last(rank))
         margins = {axis: slide.before for axis, slide in enumerate(window, 2) if not slide.is_inside}
+        room = [slide.reach for slide in window]
+        if site.alignment > 1 and weights.buffer.constant is not None and weights.is_static and not zero_points:
+            # With channels of zeros, and room at the end of each line, every run starts at an aligned address.
+            elements = site.alignment // dtype.itemsize
+            wide = _rounded_up(depth, elements // math.gcd(elements, window[-1].stride))
+            room[-1] = _rounded_up(room[-1], elements // math.gcd(elements, wide))
+            weights = View.of(np.pad(weights.array(), [(0, 0), (0, wide - depth), *[(0, 0)] * len(kernel)]), None)
+            depth, margins = wide, {1: 0, rank - 1: 0} | margins
+        copy = View.dense(dtype, (x.shape[0], depth, *room), _channels_last(rank))
         x = site.store(copy, padded(x, margins, zero_points[0].to(dtype) if zero_points else 0), "pad")
         window = [slide._replace(before=0, after=0) for slide in window]
         depth *= window[-1].taps
@@ -114,6 +122,10 @@ def convolved(
     a, zeros = _tap(x, window, follows_channel=False), zero_points and (zero_points[0], matrices(zero_points[1]))
     product = Product(y, a, _taps(x, window), depth, matrices(weights), 0, 1, zeros, (x, window))
     return Formula(y, _channels_last(rank), product)
+
+
+def _rounded_up(size: Any, step: int) -> Any:
+    return sizes.ceiling_divide(size, step) * step
 
 
 def _depthwise(

@@ -16,7 +16,7 @@ struct Request {
   word* table;
   const word* row;
 
-  DEVICE word argument(int place) const { return read(row + place); }
+  DEVICE word argument(int place) const { return read_constant(row + place); }
   DEVICE word units() const { return argument(0); }
   // The units of the requests before this one.
   DEVICE word start() const { return argument(1); }
@@ -34,19 +34,20 @@ struct Batch {
   word* memory;
   int words, row;
 
-  DEVICE word count() const { return read(memory); }
+  DEVICE word count() const { return read_constant(memory); }
 
   DEVICE Request request(word number) const {
     word* table = memory + 1 + number * words;
     return {table, table + row};
   }
 
-  // The request that has the batch's unit-th unit.
-  DEVICE Request owner(word unit) const {
-    word low = 0, high = count();
-    while (high - low > 1) {
-      const word middle = (low + high) / 2;
-      if (request(middle).start() <= unit) low = middle; else high = middle;
+  // The request that has the unit-th of the batch's `total` units. The first guess is right if all are of one size.
+  DEVICE Request owner(word unit, word total) const {
+    int low = 0, high = count(), guess = (unit + 0.5f) / total * high;
+    for (guess = guess < high ? guess : high - 1; high - low > 1; guess = (low + high) / 2) {
+      const word start = request(guess).start(), end = start + request(guess).units();
+      if (unit >= start) low = guess + (unit >= end);
+      if (unit < end) high = guess + (unit >= start);
     }
     return request(low);
   }
@@ -55,7 +56,7 @@ struct Batch {
 // Neighbouring elements that move as one.
 template <class T, int COUNT> struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) * COUNT : 16) Pack { T at[COUNT]; };
 
-template <class T> DEVICE T read_if(bool condition, const T* address) { return condition ? read(address) : T{}; }
+template <class T> DEVICE T zero() { return {}; }
 
 struct Truth { unsigned char bits; };
 
@@ -69,6 +70,9 @@ template <class To, class From> DEVICE To viewed(From x) {
   memcpy(&result, &x, sizeof(x));
   return result;
 }
+
+// Tells a generic lambda something at compile time.
+template <bool VALUE> struct Known { static constexpr bool IS_SO = VALUE; };
 
 DEVICE word divide_up(word a, word b) { return unsigned_word(a + b - 1) / unsigned_word(b); }
 
@@ -141,6 +145,7 @@ DEVICE double absolute(double x) { return fabs(x); }
 
 template <class T> DEVICE T minimum(T a, T b) { return b < a || b != b ? b : a; }
 template <class T> DEVICE T maximum(T a, T b) { return b > a || b != b ? b : a; }
+DEVICE float maximum(float a, float b) { return maximum_or_nan(a, b); }
 template <class T> DEVICE bool less(T a, T b) { return a < b; }
 template <class T> DEVICE bool at_most(T a, T b) { return a <= b; }
 template <class T> DEVICE bool equal(T a, T b) { return a == b; }
@@ -169,6 +174,17 @@ FROM_LIBRARY(sin, sin)
 FROM_LIBRARY(sqrt, sqrt)
 FROM_LIBRARY(tanh, tanh)
 
-template <class T> DEVICE T gelu(T x) { return x * T(0.5) * term::erfc(x * T(-0.70710678118654752)); }
+DEVICE double gelu(double x) { return x * 0.5 * term::erfc(x * -0.70710678118654752); }
+
+// The library's erfc would take longer than the product before it. This is a minimax fit of the logarithm of the normal
+// distribution's tail, and is off by at most 1.5e-7 times the larger of 1 and |x|.
+DEVICE float gelu(float x) {
+  constexpr float FIT[] = {1.5018687e-5f, -6.90182278e-5f, -4.17725299e-4f, 7.41794566e-3f,
+                           -5.27247004e-2f, -0.45914191f,  -1.15111136f,    -1.0f};
+  float exponent = -8.58871203e-7f;
+  UNROLLED for (int i = 0; i < 8; i++) exponent = fmaf(exponent, fabsf(x), FIT[i]);
+  const float tail = quick_exp2(exponent);
+  return x * (x < 0 ? tail : 1 - tail);
+}
 
 }  // namespace term

@@ -2,135 +2,217 @@
 //
 //     for each tile of ROWS x COLUMNS            shared out between blocks
 //         find each row's request and position   in a tall product, one tile holds rows of several requests
-//         for each slab of the depth             copied to shared memory STAGES - 1 slabs ahead
+//         for each slab of the depth             copied to shared memory AHEAD slabs early
 //             each warp multiplies its part
-//         each warp turns its sums, 16 rows at a time, into runs along a row, and stores the launch's term of them
+//         epilogue                               each thread stores the launch's term of the sums that it holds
+//
+// The depth is the taps end to end, each padded to whole chunks. B's columns are shuffled on their way into shared
+// memory, so that a thread's sums are RUN neighbouring columns and go from its registers straight to memory.
 #pragma once
 #include <tiles.cuh>
 
 struct Extents {
-  // B is [matrix][group][column][pitch], and A's rows count through the matrices.
-  word matrices, rows, groups, columns, depth, pitch;
+  // B is [matrix][group][column][tap][padded depth], and A's rows count through the matrices.
+  word matrices, rows, groups, columns, depth;
 };
 
-template <class Step, int ROWS, int COLUMNS, int WARPS_DOWN, int WARPS_ACROSS, int SLAB_BYTES, int STAGES>
+enum Unit { PLAIN, WARP, WARPGROUP };
+
+// BLOCKS is how many blocks share a multiprocessor's registers.
+template <class Step, Unit UNIT, int ROWS, int COLUMNS, int WARPS_DOWN, int WARPS_ACROSS, int SLAB_BYTES, int STAGES, int BLOCKS>
 struct Product {
   using T = typename Step::Operand;
   using Sum = typename Step::Sum;
-  static constexpr int THREADS = 32 * WARPS_DOWN * WARPS_ACROSS, SLAB = SLAB_BYTES / sizeof(T);
+  using Index = typename Step::Index;
+  static constexpr int THREADS = 32 * WARPS_DOWN * WARPS_ACROSS, SLAB = SLAB_BYTES / sizeof(T), TAPS = Step::TAPS;
   static constexpr int WARP_ROWS = ROWS / WARPS_DOWN, WARP_COLUMNS = COLUMNS / WARPS_ACROSS;
+  static constexpr int LANES = Step::LANES, RUN = LANES < 2 ? 2 : LANES;
   // A thread copies the same chunk of every LINES-th line of a slab.
   static constexpr int CHUNKS = SLAB_BYTES / 16, LINES = THREADS / CHUNKS;
-  static_assert(ROWS <= THREADS && ROWS % LINES == 0 && COLUMNS % LINES == 0);
+  // With stages to spare, a warpgroup is still multiplying one slab when it starts on the next.
+  static constexpr int UNFINISHED = UNIT == WARPGROUP && STAGES > 3, AHEAD = STAGES - 1 - UNFINISHED;
+  static_assert(ROWS <= THREADS && ROWS % LINES == 0 && COLUMNS % LINES == 0 && WARP_COLUMNS % (4 * RUN) == 0);
+  static_assert(UNIT != WARPGROUP || (WARP_ROWS == 16 && WARPS_DOWN % 4 == 0 && SLAB_BYTES == 128));
 
-  using Slab = T[ROWS + COLUMNS][SLAB + CHUNK<T>];
+  using Lines = Swizzled<T, CHUNKS>;
   using Sums = Sum[WARP_ROWS / 16][WARP_COLUMNS / 8][4];
 
-  // A row past the end has no table.
-  struct Row {
+  // A row past the end repeats the last one, with no tap inside.
+  struct alignas(16) Row {
+    const T* start;
     Request request;
+    unsigned inside[(TAPS + 31) / 32];
     typename Step::Position position;
   };
 
   struct Shared {
-    union alignas(16) {
-      Slab slabs[STAGES];
-      Sum sums[THREADS / 32][16][WARP_COLUMNS + 8];
-    };
+    alignas(16) T slabs[STAGES][ROWS + COLUMNS][SLAB];
     Row rows[ROWS];
+  };
+
+  // One thread's way along the depth.
+  struct Cursor {
+    Index depth, place = threadIdx.x % CHUNKS * CHUNK<T>;
+    unsigned tap = 0;
+
+    DEVICE Index padded() const { return (depth + CHUNK<T> - 1) / CHUNK<T> * CHUNK<T>; }
+    DEVICE bool exists() const { return Step::DEPTH_FACTOR % SLAB == 0 || (TAPS == 1 ? place < depth : tap < TAPS); }
+
+    // Says whether it has come to another tap.
+    DEVICE bool advance(int by) {
+      place += by;
+      if (TAPS == 1 || place < padded()) return false;
+      tap += unsigned(place) / unsigned(padded());
+      place = unsigned(place) % unsigned(padded());
+      return true;
+    }
   };
 
   Shared& shared;
   const Extents extents;
-  const word group, first_column;
+  // How many of the tile's rows exist.
+  const int height;
+  const word first_column, group;
+  // This thread's first chunk of B.
   const T* const b;
-  // Where this thread's rows of A are at one tap. Null stands for zeros.
-  word tap = -1;
+  // Where this thread's rows of A are at its cursor's tap, and whether that is on the tensor.
   const T* lines[ROWS / LINES];
+  bool is_inside[ROWS / LINES];
 
-  // Points `lines` at the tap that the k-th term of the sum belongs to, and returns k's place in it.
-  DEVICE word seek(word k) {
-    const word wanted = Step::TAPS == 1 ? 0 : unsigned_word(k) / extents.depth;
-    if (wanted != tap) {
-      tap = wanted;
-      UNROLLED for (int i = 0; i < ROWS / LINES; i++) {
-        const Row& row = shared.rows[threadIdx.x / CHUNKS + i * LINES];
-        lines[i] = row.request.table && tap < Step::TAPS ? Step::a(row.request, row.position, tap) : nullptr;
-      }
-    }
-    return k - tap * extents.depth;
+  // The column that a line of shared memory holds. It only moves bits, so it can be taken of a sum's terms.
+  static DEVICE unsigned column_at(unsigned line) {
+    return line / (4 * RUN) * (4 * RUN) + line / 2 % 4 * RUN + line / 8 % (RUN / 2) * 2 + line % 2;
   }
 
-  DEVICE void fetch(word number) {
-    Slab& slab = shared.slabs[number % STAGES];
-    const int line = threadIdx.x / CHUNKS, place = threadIdx.x % CHUNKS * CHUNK<T>;
-    const word k = number * SLAB + place, left = Step::TAPS * extents.depth - k;
-    const int bytes = chunk_bytes<T>(left);
-    if constexpr (Step::IS_ALIGNED) {
-      const word offset = group * extents.depth + seek(k);
-      UNROLLED for (int i = 0; i < ROWS / LINES; i++) {
-        const bool exists = lines[i] && bytes;
-        copy_async(&slab[line + i * LINES][place], exists ? lines[i] + offset : b, exists ? bytes : 0);
-      }
-    } else {
-      _Pragma("unroll 1") for (int each = 0; each < CHUNK<T>; each++) {
-        const word offset = group * extents.depth + seek(k + each);
-        UNROLLED for (int i = 0; i < ROWS / LINES; i++) {
-          slab[line + i * LINES][place + each] = lines[i] && each < left ? read(lines[i] + offset) : T{};
-        }
-      }
+  DEVICE bool has_column(unsigned column) const {
+    return Step::COLUMN_FACTOR % COLUMNS == 0 || column < extents.columns - first_column;
+  }
+
+  DEVICE Lines slab(unsigned stage) const { return {shared.slabs[stage][0]}; }
+
+  DEVICE void seek(unsigned tap) {
+    tap = tap < TAPS ? tap : 0;
+    UNROLLED for (int i = 0; i < ROWS / LINES; i++) {
+      const Row& row = shared.rows[threadIdx.x / CHUNKS + i * LINES];
+      lines[i] = row.start + Step::offset(row.request, tap);
+      is_inside[i] = row.inside[TAPS > 32 ? tap / 32 : 0] >> tap % 32 & 1;
     }
+  }
+
+  DEVICE void fetch_a(unsigned stage, Cursor at) {
+    UNROLLED for (int i = 0; i < ROWS / LINES; i++) {
+      T* target = slab(stage).from(i * LINES).at(threadIdx.x / CHUNKS, threadIdx.x % CHUNKS);
+      fetch_chunk<Step::IS_ALIGNED, Step::DEPTH_FACTOR % CHUNK<T> == 0>(
+          target, lines[i] + at.place, is_inside[i] && at.exists(), at.depth - at.place);
+    }
+  }
+
+  DEVICE void fetch_b(unsigned stage, Index number, Cursor at) {
+    const word pitch = word(TAPS) * at.padded();
+    const unsigned column = column_at(threadIdx.x / CHUNKS);
+    const T* source = kept(b + word(number) * SLAB);
     UNROLLED for (int i = 0; i < COLUMNS / LINES; i++) {
-      const int column = line + i * LINES;
-      const bool exists = first_column + column < extents.columns && bytes;
-      copy_async(&slab[ROWS + column][place], exists ? b + column * extents.pitch + k : b, exists ? bytes : 0);
+      T* target = slab(stage).from(ROWS + i * LINES).at(threadIdx.x / CHUNKS, threadIdx.x % CHUNKS);
+      const bool exists = has_column(column + column_at(i * LINES)) && at.exists();
+      fetch_chunk<true, Step::DEPTH_FACTOR % CHUNK<T> == 0>(
+          target, source + column_at(i * LINES) * pitch, exists, at.depth - at.place);
     }
   }
 
   DEVICE void compute() {
-    const int warp = threadIdx.x / 32, top = warp / WARPS_ACROSS * WARP_ROWS, side = warp % WARPS_ACROSS * WARP_COLUMNS;
-    const bool has_work = shared.rows[top].request.table && first_column + side < extents.columns;
-    const word slabs = divide_up(Step::TAPS * extents.depth, SLAB);
-    Sums sums = {};
-    _Pragma("unroll 1") for (word number = 1 - STAGES; number < slabs; number++) {
-      // After the barrier this slab has arrived for all, and none still reads the one that is fetched over.
-      if (number >= 0) {
-        await_copies<STAGES - 2>();
-        __syncthreads();
-      }
-      if (number + STAGES - 1 < slabs) fetch(number + STAGES - 1);
-      commit_copies();
-      if (number >= 0 && has_work) {
-        const Slab& slab = shared.slabs[number % STAGES];
-        multiply_tiles<Step::ON_TENSOR_CORES, SLAB, false>(sums, slab + top, slab + ROWS + side);
-      }
+    const unsigned warp = warp_number(), top = warp % WARPS_DOWN * WARP_ROWS, side = warp / WARPS_DOWN * WARP_COLUMNS;
+    const bool has_work = top < height && has_column(side);
+    Cursor at{Index(extents.depth)};
+    at.advance(0);
+    const Index slabs = (TAPS * at.padded() + SLAB - 1) / SLAB;
+    // Weights are on their way while the kernel before this one still runs.
+    if constexpr (!Step::HAS_WEIGHTS) await_previous_kernel();
+    Cursor early = at;
+    _Pragma("unroll 1") for (int number = 0; number < AHEAD && number < slabs; number++, early.advance(SLAB)) {
+      fetch_b(number, number, early);
     }
-    __syncthreads();
-    if (has_work) finish(sums, shared.sums[warp], top, first_column + side);
+    seek(at.tap);
+    if constexpr (Step::HAS_WEIGHTS) await_previous_kernel();
+    _Pragma("unroll 1") for (int number = 0; number < AHEAD; number++) {
+      if (number < slabs) fetch_a(number, at);
+      commit_copies();
+      if (at.advance(SLAB)) seek(at.tap);
+    }
+
+    Sums sums = {};
+    unsigned stage = 0, free_stage = AHEAD;
+    _Pragma("unroll 1") for (Index number = AHEAD; number < slabs + AHEAD; number++) {
+      // After the barrier this slab has arrived for all, and none still reads the one that is fetched over.
+      await_copies<AHEAD - 1>();
+      if constexpr (UNIT == WARPGROUP) publish_to_warpgroups();
+      __syncthreads();
+      const Lines left = slab(stage).from(UNIT == WARPGROUP ? top / 64 * 64 : top), right = slab(stage).from(ROWS + side);
+      if constexpr (UNIT == WARPGROUP) {
+        begin_products();
+        UNROLLED for (int step = 0; step < 4; step++) start_product(T{}, sums[0], left.start, right.start, step);
+        commit_products();
+      }
+      if (number < slabs) {
+        fetch_a(free_stage, at);
+        fetch_b(free_stage, number, at);
+        if (at.advance(SLAB)) seek(at.tap);
+      }
+      commit_copies();
+      if constexpr (UNIT == WARPGROUP) await_products<UNFINISHED>();
+      else if constexpr (UNIT == WARP) multiply_on_tensor_cores(sums, left, right);
+      else if (has_work) multiply_plainly<false>(sums, left, right);
+      stage = stage + 1 < STAGES ? stage + 1 : 0;
+      free_stage = free_stage + 1 < STAGES ? free_stage + 1 : 0;
+    }
+    if constexpr (UNIT == WARPGROUP) {
+      await_products<0>();
+      UNROLLED for (int each = 0; each < WARP_COLUMNS / 2; each++) settle(sums[0][each / 4][each % 4]);
+    }
+    if (has_work) finish(sums, top, side);
   }
 
-  DEVICE void finish(const Sums& sums, Sum (*turned)[WARP_COLUMNS + 8], int top, word side) {
-    constexpr int RUNS = WARP_COLUMNS / Step::LANES;
-    const int lane = threadIdx.x % 32;
-    UNROLLED for (int i = 0; i < WARP_ROWS / 16; i++) {
-      UNROLLED for (int j = 0; j < WARP_COLUMNS / 8; j++) {
-        UNROLLED for (int e = 0; e < 4; e++) turned[lane / 4 + e / 2 * 8][8 * j + lane % 4 * 2 + e % 2] = sums[i][j][e];
-      }
-      __syncwarp();
-      _Pragma("unroll 1") for (int run = lane; run < 16 * RUNS; run += 32) {
-        const Row& row = shared.rows[top + 16 * i + run / RUNS];
-        const int column = run % RUNS * Step::LANES;
-        if (row.request.table && side + column < extents.columns) {
-          const auto results = reinterpret_cast<const Pack<Sum, Step::LANES>&>(turned[run / RUNS][column]);
-          Step::store(row.request, row.position, group * extents.columns + side + column, results.at);
+  // Several results are computed before any is stored, so that what they read is fetched together.
+  DEVICE void finish(const Sums& sums, unsigned top, unsigned side) {
+    constexpr int PARTS = WARP_COLUMNS / 4 / LANES, WANTED = Step::TOGETHER / (THREADS * BLOCKS > 256 ? 2 : 1);
+    constexpr int TOGETHER = WANTED < 1 ? 1 : WANTED;
+    const unsigned own = side + threadIdx.x % 4 * RUN;
+    const word origin = group * extents.columns + first_column, own_origin = origin + own;
+    const auto offset = [](int part) { return part * LANES / RUN * 4 * RUN + part * LANES % RUN; };
+    UNROLLED for (int i = 0; i < WARP_ROWS / 8; i++) {
+      const unsigned number = top + 8 * i + threadIdx.x % 32 / 4;
+      const Request request = shared.rows[number].request;
+      const auto position = shared.rows[number].position;
+      if (number >= height) continue;
+      UNROLLED for (int first = 0; first < PARTS; first += TOGETHER) {
+        typename Step::Results results[TOGETHER];
+        UNROLLED for (int part = first; part < first + TOGETHER && part < PARTS; part++) {
+          Sum run[LANES];
+          EACH_LANE(LANES) run[lane] = sums[i / 2][(part * LANES + lane) / 2][i % 2 * 2 + (part * LANES + lane) % 2];
+          const word column = has_column(own + offset(part)) ? own_origin + offset(part) : origin;
+          results[part - first] = Step::results(request, position, column, run);
+        }
+        UNROLLED for (int part = first; part < first + TOGETHER && part < PARTS; part++) {
+          if (has_column(own + offset(part))) Step::store(request, position, own_origin + offset(part), results[part - first]);
         }
       }
-      __syncwarp();
     }
+  }
+
+  static DEVICE Row row_of(Request request, word index, word start, bool exists) {
+    Row row{nullptr, request, {}, Step::locate(request, index)};
+    row.start = Step::a(request, row.position) + start;
+    UNROLLED for (int first = 0; first < TAPS; first += 32) {
+      unsigned inside = 0;
+      for (unsigned tap = first; tap < first + 32 && tap < TAPS; tap++) {
+        inside |= unsigned(Step::is_inside(request, row.position, tap)) << tap % 32;
+      }
+      row.inside[first / 32] = exists ? inside : 0;
+    }
+    return row;
   }
 
   static DEVICE void run(const Batch batch) {
-    if (blockIdx.y >= batch.count()) return;
+    if (!Step::IS_TALL && blockIdx.y >= batch.count()) return;
     const Request request = batch.request(Step::IS_TALL ? batch.count() - 1 : blockIdx.y);
     Extents extents = Step::extents(request);
     if constexpr (Step::IS_TALL) extents.rows = request.start() + request.units();
@@ -140,20 +222,21 @@ struct Product {
     for (unsigned_word tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
       const word first_column = tile % across * COLUMNS, group = tile / across % extents.groups;
       const unsigned_word band = tile / across / extents.groups;
+      const word first_row = (Step::IS_TALL ? band : band % down) * ROWS;
+      const int height = term::minimum(extents.rows - first_row, word(ROWS));
+      if (tile != blockIdx.x) __syncthreads();
       if (threadIdx.x < ROWS) {
-        const word number = (Step::IS_TALL ? band : band % down) * ROWS + threadIdx.x;
-        Row& row = shared.rows[threadIdx.x];
-        if (number < extents.rows) {
-          const Request owner = Step::IS_TALL ? batch.owner(number) : request;
-          row = {owner, Step::locate(owner, Step::IS_TALL ? number - owner.start() : band / down * extents.rows + number)};
-        } else {
-          row.request.table = nullptr;
-        }
+        const word number = first_row + term::minimum(int(threadIdx.x), height - 1);
+        const Request owner = Step::IS_TALL ? batch.owner(number, extents.rows) : request;
+        const word index = Step::IS_TALL ? number - owner.start() : band / down * extents.rows + number;
+        shared.rows[threadIdx.x] = row_of(owner, index, group * extents.depth, threadIdx.x < height);
       }
       __syncthreads();
-      const T* b = Step::b(shared.rows[0].request, shared.rows[0].position);
-      Product{shared, extents, group, first_column, b + (group * extents.columns + first_column) * extents.pitch}.compute();
-      __syncthreads();
+      const word pitch = TAPS * divide_up(extents.depth, CHUNK<T>) * CHUNK<T>;
+      const word column = group * extents.columns + first_column + column_at(threadIdx.x / CHUNKS);
+      const T* b = Step::b(request, shared.rows[0].position) + column * pitch + threadIdx.x % CHUNKS * CHUNK<T>;
+      Product{shared, extents, height, first_column, group, kept(b)}.compute();
     }
+    if (blockIdx.x == 0) await_previous_kernel();
   }
 };

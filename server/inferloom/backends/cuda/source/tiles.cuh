@@ -8,49 +8,100 @@
 #pragma once
 #include <common.cuh>
 
-// The elements in 16 bytes. Rows in shared memory are this much longer than their contents, so that eight rows
-// in a column lie in different banks.
+// The elements in 16 bytes.
 template <class T> constexpr int CHUNK = 16 / sizeof(T);
 
 // How many bytes of a chunk exist, in a line that has `left` elements from the chunk's start on.
 template <class T> DEVICE int chunk_bytes(word left) { return left >= CHUNK<T> ? 16 : left > 0 ? left * sizeof(T) : 0; }
 
-// `a` is [row][depth]. `b` is [column][depth], or [depth][column] if BY_DEPTH.
-template <int DEPTH, bool BY_DEPTH, class T, int M, int N, int A_PITCH, int B_PITCH>
-DEVICE void multiply_on_tensor_cores(float (&sums)[M][N][4], const T (*a)[A_PITCH], const T (*b)[B_PITCH]) {
-  static_assert(DEPTH % 16 == 0 && N % 2 == 0);
-  const int lane = threadIdx.x % 32;
-  UNROLLED for (int k = 0; k < DEPTH; k += 16) {
-    unsigned left[M][4], right[4];
-    UNROLLED for (int i = 0; i < M; i++) load_matrices<false>(left[i], &a[16 * i + lane % 16][k + lane / 16 * 8]);
-    UNROLLED for (int j = 0; j < N; j += 2) {
-      if constexpr (BY_DEPTH) load_matrices<true>(right, &b[k + lane % 16][8 * j + lane / 16 * 8]);
-      else load_matrices<false>(right, &b[8 * j + lane % 8 + lane / 16 * 8][k + lane / 8 % 2 * 8]);
-      UNROLLED for (int i = 0; i < M; i++) {
-        multiply_matrices(T{}, sums[i][j], left[i], right[0], right[1]);
-        multiply_matrices(T{}, sums[i][j + 1], left[i], right[2], right[3]);
-      }
+// Two ways to keep lines of chunks so that the same chunk of eight neighbouring lines lies in different banks. `from`
+// skips a multiple of eight lines.
+template <class T, int CHUNKS> struct Swizzled {
+  static_assert(CHUNKS == 4 || CHUNKS == 8);
+  T* start;
+
+  DEVICE Swizzled from(unsigned line) const { return {start + line * CHUNKS * CHUNK<T>}; }
+  DEVICE T* at(unsigned line, unsigned chunk) const {
+    return start + (line * CHUNKS + (chunk ^ line / (8 / CHUNKS) % CHUNKS)) * CHUNK<T>;
+  }
+};
+
+template <class T, int CHUNKS> struct Padded {
+  static_assert(CHUNKS % 2 == 0);
+  static constexpr int PITCH = (CHUNKS + 1) * CHUNK<T>;
+  T* start;
+
+  DEVICE Padded from(unsigned line) const { return {start + line * PITCH}; }
+  DEVICE T* at(unsigned line, unsigned chunk) const { return start + line * PITCH + chunk * CHUNK<T>; }
+};
+
+// Starts to fill a chunk in shared memory from a line that has `left` elements at `source`, and then with zeros.
+template <bool IS_ALIGNED, bool IS_WHOLE, class T, class Count>
+DEVICE void fetch_chunk(T* target, const T* source, bool exists, Count left) {
+  if constexpr (!IS_ALIGNED) {
+    Pack<T, CHUNK<T>> chunk;
+    EACH_LANE(CHUNK<T>) chunk.at[lane] = exists && (IS_WHOLE || lane < left) ? read(source + lane) : T{};
+    *reinterpret_cast<decltype(chunk)*>(target) = chunk;
+  } else if constexpr (IS_WHOLE) {
+    copy_async(target, source, exists);
+  } else {
+    copy_async(target, source, exists ? chunk_bytes<T>(left) : 0);
+  }
+}
+
+template <bool TRANSPOSED, class T> DEVICE void load_fragment(unsigned (&parts)[4], const T* row) {
+  load_matrices<TRANSPOSED>(parts, row);
+  if constexpr (IS_SAME<T, float>) EACH_LANE(4) parts[lane] = to_tf32(parts[lane]);
+}
+
+// sums += left . b, for the two chunks of depth from `chunk` on. `b` is [column][depth], or [depth][column] if BY_DEPTH.
+template <bool BY_DEPTH, template <class, int> class Lines, class T, int CHUNKS, int M, int N>
+DEVICE void multiply_fragments(float (&sums)[M][N][4], const unsigned (&left)[M][4], Lines<T, CHUNKS> b, int chunk) {
+  static_assert(N % 2 == 0);
+  const unsigned lane = threadIdx.x % 32;
+  UNROLLED for (int j = 0; j < N; j += 2) {
+    unsigned right[4];
+    if constexpr (BY_DEPTH) load_fragment<true>(right, b.from(8 * chunk).at(lane % 16, j + lane / 16));
+    else load_fragment<false>(right, b.from(8 * j).at(lane % 8 + lane / 16 * 8, chunk + lane / 8 % 2));
+    UNROLLED for (int i = 0; i < M; i++) {
+      multiply_matrices(T{}, sums[i][j], left[i], right[0], right[1]);
+      multiply_matrices(T{}, sums[i][j + 1], left[i], right[2], right[3]);
     }
   }
 }
 
-template <int DEPTH, bool BY_DEPTH, class T, class Sum, int M, int N, int A_PITCH, int B_PITCH>
-DEVICE void multiply_plainly(Sum (&sums)[M][N][4], const T (*a)[A_PITCH], const T (*b)[B_PITCH]) {
+// `a` is [row][depth] and `b` is [column][depth].
+template <template <class, int> class Lines, class T, int CHUNKS, int M, int N>
+DEVICE void multiply_on_tensor_cores(float (&sums)[M][N][4], Lines<T, CHUNKS> a, Lines<T, CHUNKS> b) {
+  const unsigned lane = threadIdx.x % 32;
+  UNROLLED for (int chunk = 0; chunk < CHUNKS; chunk += 2) {
+    unsigned left[M][4];
+    UNROLLED for (int i = 0; i < M; i++) {
+      load_fragment<false>(left[i], a.from(16 * i).at(lane % 16, chunk + lane / 16));
+    }
+    multiply_fragments<false>(sums, left, b, chunk);
+  }
+}
+
+template <bool BY_DEPTH, template <class, int> class Lines, class T, int CHUNKS, class B, class Sum, int M, int N>
+DEVICE void multiply_plainly(Sum (&sums)[M][N][4], Lines<T, CHUNKS> a, B b) {
   constexpr int STEP = 16 / sizeof(Sum);
   using Run = Pack<T, STEP>;
-  const int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
-  _Pragma("unroll 1") for (int k = 0; k < DEPTH; k += STEP) {
+  const unsigned row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
+  _Pragma("unroll 1") for (unsigned k = 0; k < CHUNKS * CHUNK<T>; k += STEP) {
+    const auto run_of = [&](auto lines, unsigned line) {
+      return *reinterpret_cast<const Run*>(lines.at(line, k / CHUNK<T>) + k % CHUNK<T>);
+    };
     Sum left[2 * M][STEP], right[STEP];
     UNROLLED for (int i = 0; i < 2 * M; i++) {
-      const Run run = reinterpret_cast<const Run&>(a[8 * i + row][k]);
+      const Run run = run_of(a.from(8 * i), row);
       EACH_LANE(STEP) left[i][lane] = widen(run.at[lane]);
     }
     UNROLLED for (int j = 0; j < 2 * N; j++) {
-      const int n = j / 2 * 8 + column + j % 2;
       if constexpr (BY_DEPTH) {
-        EACH_LANE(STEP) right[lane] = widen(b[k + lane][n]);
+        EACH_LANE(STEP) right[lane] = widen(b.at(k + lane, 0)[j / 2 * 8 + column + j % 2]);
       } else {
-        const Run run = reinterpret_cast<const Run&>(b[n][k]);
+        const Run run = run_of(b.from(j / 2 * 8), column + j % 2);
         EACH_LANE(STEP) right[lane] = widen(run.at[lane]);
       }
       UNROLLED for (int i = 0; i < 2 * M; i++) {
@@ -59,10 +110,4 @@ DEVICE void multiply_plainly(Sum (&sums)[M][N][4], const T (*a)[A_PITCH], const 
       }
     }
   }
-}
-
-template <bool ON_TENSOR_CORES, int DEPTH, bool BY_DEPTH, class Sums, class A, class B>
-DEVICE void multiply_tiles(Sums& sums, const A* a, const B* b) {
-  if constexpr (ON_TENSOR_CORES) multiply_on_tensor_cores<DEPTH, BY_DEPTH>(sums, a, b);
-  else multiply_plainly<DEPTH, BY_DEPTH>(sums, a, b);
 }
