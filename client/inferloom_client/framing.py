@@ -24,6 +24,9 @@ def fields(buffer: Bytes, start: int, end: int) -> Iterator[Field]:
     """The fields of the message at `buffer[start:end]`. Raises ValueError where it is not a message."""
     while start < end:
         key, value = _read_varint(buffer, start, end)
+        if key < 8:
+            # A file that was preallocated and never written would otherwise be walked two bytes at a time.
+            raise ValueError("a field has the number 0")
         wire_type = key & 7
         if wire_type == _DELIMITED:
             length, value = _read_varint(buffer, value, end)

@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inferloom_client import codec
+from inferloom_client import codec, framing
 from inferloom_client.descriptors import FORMATS
 from inferloom_client.formats import pack, unpack
 from inferloom_client.messages import read_descriptor
@@ -110,3 +110,8 @@ DESCRIPTORS = st.builds(
 def test_impossible_descriptors(descriptor, size, strings):
     message = InferRequest(inputs=[tensor_pb2.Tensor(tensor_descriptor=descriptor, data=bytes(size), strings=strings)])
     assert_read_faithfully_or_refused(message.SerializeToString())
+
+
+def test_a_run_of_zeros_is_refused_at_its_first_byte():
+    with pytest.raises(ValueError, match="the number 0"):
+        next(framing.fields(bytes(100), 0, 100))
