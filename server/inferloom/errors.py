@@ -82,3 +82,8 @@ def status_of(error: BaseException) -> str:
     if isinstance(error, Error):
         return error.status
     return ResourceExhaustedError.status if isinstance(error, MemoryError) else Error.status
+
+
+def is_caused_by(error: BaseException | None, *kinds: type[BaseException]) -> bool:
+    """Whether it is of one of those kinds, or was raised in place of one."""
+    return error is not None and (isinstance(error, kinds) or is_caused_by(error.__context__, *kinds))

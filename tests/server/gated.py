@@ -1,17 +1,20 @@
 """The real server, with a gate in front of the runtime, so that a test decides how long a run or a load takes.
 
 While the gate is closed, a batch that has an input starting with HOLD waits, and so does loading a model named "slow",
-and building a plan for a tensor of that name.
+and building a plan for a tensor of that name. A file with SLOW in it waits too, and one with GREEDY in it runs out of
+memory the first time that it is loaded.
 """
 
 import json
 import os
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 HOLD, BREAK_DEVICE, EXHAUST_MEMORY = -1, -2, -3
+SLOW, GREEDY = "this file is slow", "this file is greedy"
 
 
 class Gate:
@@ -30,6 +33,16 @@ class Gate:
         finally:
             self._closed.unlink()
 
+    @contextmanager
+    def holding(self, *calls):
+        """Each call waits at the gate throughout the block, and has ended after it. Gives their futures."""
+        from tests.server.calls import eventually  # the server runs this file too, and cannot import the tests
+
+        with ThreadPoolExecutor(len(calls)) as threads, self.closed():
+            futures = [threads.submit(call) for call in calls]
+            eventually(lambda: len(self.batches()) >= len(calls))
+            yield futures
+
     def batches(self):
         """The first input element of each request, for each batch that has begun since the gate last closed."""
         return [json.loads(line) for line in self._batches.read_text().split("\n")[:-1]]
@@ -41,6 +54,12 @@ class Gate:
             time.sleep(0.005)
 
 
+def marked(model, mark):
+    """As a layer's name, the mark also survives conversion to a symbol."""
+    model.graph.node[0].name = mark
+    return model
+
+
 def main():
     from inferloom import cli
     from inferloom.errors import DeviceError
@@ -48,10 +67,15 @@ def main():
     from inferloom.runtime.plan import Plan
 
     gate, build, run = Gate(os.environ["GATE"]), Engine.__init__, Engine.run
+    exhausted = set()
 
     def gated_build(engine, source, options, name, progress):
-        if name == "slow":
+        content = Path(source).read_bytes() if Path(source).is_file() else b""
+        if name == "slow" or SLOW.encode() in content:
             gate.pass_through([HOLD])
+        if GREEDY.encode() in content and source not in exhausted:
+            exhausted.add(source)
+            raise MemoryError
         build(engine, source, options, name, progress)
 
     def gated_run(engine, requests):

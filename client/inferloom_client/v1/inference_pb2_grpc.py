@@ -123,7 +123,9 @@ class InferenceServiceServicer(object):
     def Load(self, request, context):
         """Loads a model that the server can reach by itself. Replies with progress,
         and last with the model. If the load fails or the call is cancelled, the
-        version that it would have replaced stays. Scope: manage.
+        version that it would have replaced stays. Loads and unloads of one name
+        take effect in the order accepted, so a load that ends after a later one of
+        its version succeeds without being served. Scope: manage.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -81,6 +81,7 @@ async def _serve(settings: Settings) -> None:
         stack.callback(store.close)
         stack.push_async_callback(repository.close)
         store.recover()
+        await catalogue.accept()
         address = await server.start(settings.listener)
         stack.push_async_callback(server.stop)
         try:

@@ -18,7 +18,7 @@ from inferloom.rpc.status import Context, answering_errors
 from inferloom.rpc.streams import Streams
 from inferloom.serving import sources
 from inferloom.serving.model import Model
-from inferloom.serving.repository import Repository
+from inferloom.serving.repository import Loaded, Repository
 from inferloom.serving.uploads import Uploads
 from inferloom_client.layer_messages import read_settings
 from inferloom_client.messages import write_description
@@ -61,16 +61,11 @@ class InferenceService:
             settings = self._settings(name, request.settings)
             return [replace(source, settings=settings) for source in found]
 
-        found = await asyncio.to_thread(find_allowed)
+        async def load(progress: sources.Progress) -> Loaded:
+            return await self._repository.load_versions(change, await asyncio.to_thread(find_allowed), progress)
 
-        async def load(progress: sources.Progress) -> Model:
-            highest, *lower = sorted(found, key=sources.number, reverse=True)
-            model = await self._repository.load(highest, progress)
-            for source in lower:
-                await self._repository.load(source, progress)
-            return model
-
-        await _narrate(context, messages.LoadResponse, load)
+        with self._repository.accept(name) as change:
+            await _narrate(context, messages.LoadResponse, load)
 
     async def _upload(self, buffers: AsyncIterator[bytes], context: Context) -> None:
         self._access.require_manage(metadata_of(context), "uploading a model")
@@ -87,14 +82,13 @@ class InferenceService:
                     raise InvalidArgumentError(f"{name}: an upload has only one header")
                 yield part.chunk
 
-        async def load(progress: sources.Progress) -> Model:
+        async def load(progress: sources.Progress) -> Loaded:
             size = header.size_in_bytes
             settings = await asyncio.to_thread(self._settings, name, header.settings)
-            return await self._uploads.load(
-                name, version_of(header), size, external_files, chunks(), progress, settings
-            )
+            return await self._uploads.load(change, version, size, external_files, chunks(), progress, settings)
 
-        await _narrate(context, messages.UploadResponse, load)
+        with self._uploads.accept(name, [version := version_of(header)]) as change:
+            await _narrate(context, messages.UploadResponse, load)
 
     def _settings(self, name: str, sent: messages.LoadSettings) -> dict[str, Any]:
         settings = read_settings(sent)
@@ -144,7 +138,7 @@ class InferenceService:
 async def _narrate(
     context: Context,
     reply_type: type[messages.LoadResponse | messages.UploadResponse],
-    load: Callable[[sources.Progress], Coroutine[Any, Any, Model]],
+    load: Callable[[sources.Progress], Coroutine[Any, Any, Loaded]],
 ) -> None:
     """Runs a load, sending its progress and then its model. The load is abandoned if the client leaves."""
     events: asyncio.Queue[messages.Progress | None] = asyncio.Queue()
@@ -163,7 +157,7 @@ async def _narrate(
     await context.write(reply_type(loaded=write_description(model_info(model), model.description)).SerializeToString())
 
 
-def model_info(model: Model) -> messages.ModelInfo:
+def model_info(model: Model | Loaded) -> messages.ModelInfo:
     return messages.ModelInfo(
         name=model.name, version=model.version, steps_by_backend=model.steps_by_backend, loaded=True
     )

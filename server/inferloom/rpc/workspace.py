@@ -96,12 +96,13 @@ class GraphService:
     async def _serve(self, workspace: "_Workspace", call: messages.ServeSymbolCall) -> _Response:
         name = sources.check_name(call.model)
         export = messages.ToOnnxCall(symbol=call.symbol, weights=call.weights, output_names=call.output_names)
-        file = await asyncio.to_thread(lambda: _serialized(workspace.result("to_onnx", export)))
 
         async def chunks() -> AsyncIterator[bytes]:
             yield file
 
-        model = await self._uploads.load(name, version_of(call), len(file), [], chunks(), unreported)
+        with self._uploads.accept(name, [version := version_of(call)]) as change:
+            file = await asyncio.to_thread(lambda: _serialized(workspace.result("to_onnx", export)))
+            model = await self._uploads.load(change, version, len(file), [], chunks(), unreported)
         return _Response(served=write_description(model_info(model), model.description))
 
 

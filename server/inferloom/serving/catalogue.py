@@ -5,14 +5,14 @@ once two looks in a row find them the same, so a copy that is under way is left 
 """
 
 import asyncio
-import contextlib
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from inferloom.errors import Error, InvalidArgumentError, NotFoundError
-from inferloom.serving.loading import unreported
+from inferloom.serving.changes import Change
+from inferloom.serving.loading import Files, unreported
 from inferloom.serving.repository import Repository, log_failure
 from inferloom.serving.sources import Place, Progress, Source, find_versions, gather, home_of, number
 from inferloom.serving.stamps import Stamp, stamp
@@ -29,17 +29,27 @@ class Catalogue:
         self._places = places
         self._repository = repository
         self._handled: _Look = {}
+        self._starting: dict[Source, Change] = {}
+        # Files that were loaded since the last look. They are not new to it, even if they have been unloaded again.
+        self._loaded: list[tuple[str, int, Path, Stamp]] = []
+
+    async def accept(self) -> None:
+        """Call it before the server listens, so that whatever a client changes during the start comes later."""
+        self._handled = await asyncio.to_thread(self._look)
+        self._starting = {source: self._repository.accept(source.name, [number(source)]) for source in self._handled}
 
     async def start(self, progress_of: Callable[[str], Progress], watching: bool) -> None:
         """One bad model in a folder must not keep the others down, so it is only logged.
 
         The start fails if a file named by itself is bad, or if nothing could be served and nothing is being watched.
         """
-        self._handled = await asyncio.to_thread(self._look)
+        if watching:
+            self._repository.on_load = self._note
         named, failures = {location for _, location in self._places}, []
         for source in self._handled:
             try:
-                await self._repository.offer(source, progress_of(source.name))
+                with self._starting.pop(source) as change:
+                    await self._repository.offer(change, source, progress_of(source.name))
             except Exception as error:
                 if source.location in named:
                     raise
@@ -52,23 +62,25 @@ class Catalogue:
     async def watch(self, interval: float) -> None:
         """Runs until cancelled. While the sources cannot be listed, nothing changes."""
         previous, complaint = dict(self._handled), ""
-        while True:
-            await asyncio.sleep(interval)
-            try:
-                current = await asyncio.to_thread(self._look)
-            except Error as error:
-                if str(error) != complaint:
-                    _log.warning("Cannot look for changed models: %s", complaint := str(error))
-                continue
-            for source, state in current.items():
-                if state and state == previous.get(source) and state != self._handled.get(source):
-                    await self._load(source, state)
-            # An old version stays while another of its name is not yet whole.
-            awaited = {source.name for source in current if not self._is_served(source)}
-            for source in self._handled.keys() - current.keys() - previous.keys():
-                if source.name not in awaited:
-                    await self._unload(source)
-            previous, complaint = current, ""
+        async with asyncio.TaskGroup() as loads:
+            while True:
+                await asyncio.sleep(interval)
+                noted = len(self._loaded)
+                try:
+                    current = await asyncio.to_thread(self._look)
+                except Error as error:
+                    if str(error) != complaint:
+                        _log.warning("Cannot look for changed models: %s", complaint := str(error))
+                    continue
+                for changes in self._accept_changed(previous, current):
+                    loads.create_task(self._load(changes))
+                del self._loaded[:noted]
+                # An old version stays while another of its name is not yet whole.
+                awaited = {source.name for source in current if not self._is_served(source)}
+                for source in self._handled.keys() - current.keys() - previous.keys():
+                    if source.name not in awaited and not self._repository.is_changing(source.name):
+                        self._unload(source)
+                previous, complaint = current, ""
 
     async def sources(self) -> list[Source]:
         """What the operator's places hold now, served or not."""
@@ -76,6 +88,11 @@ class Catalogue:
 
     async def reload(self, name: str, config: str | None) -> None:
         """Serve the versions of `name` that those places hold now, and no others. `config` replaces config.pbtxt."""
+        with self._repository.accept(name) as change:
+            found = [replace(each, version=number(each), config=config) for each in await self._find(name, config)]
+            await self._repository.load_versions(change, found, unreported, unload_others=True)
+
+    async def _find(self, name: str, config: str | None) -> list[Source]:
         found = [source for source in await self.sources() if source.name == name]
         if found and config is not None and found[0].version is not None and isinstance(found[0].location, Path):
             try:
@@ -85,33 +102,43 @@ class Catalogue:
             found = [replace(source, name=name) for source in versions]
         if not found:
             raise NotFoundError(f"the folders being served hold no model named {name!r}, or no version to serve")
-        for source in sorted(found, key=number, reverse=True):
-            await self._repository.load(replace(source, version=number(source), config=config), unreported)
-        for version in set(self._repository.versions(name)) - set(map(number, found)):
-            with contextlib.suppress(NotFoundError):
-                await self._repository.unload(name, version)
+        return found
 
     def _look(self) -> _Look:
         """Higher versions first, so that no request is answered by a lower one while the rest load."""
         sources = sorted(gather(self._places), key=lambda source: (source.name, -number(source)))
         return {source: stamp(source.location) if isinstance(source.location, Path) else None for source in sources}
 
-    def _is_served(self, source: Source, state: Stamp | None = None) -> bool:
+    def _note(self, name: str, version: int, files: Files) -> None:
+        self._loaded.append((name, version, files.path, files.stamp))
+
+    def _is_served(self, source: Source) -> bool:
         entry = self._repository.entry(source.name, number(source))
-        return entry is not None and entry.files.path == source.location and state in (None, entry.files.stamp)
+        return entry is not None and entry.files.path == source.location
 
-    async def _load(self, source: Source, state: Stamp) -> None:
+    def _accept_changed(self, previous: _Look, current: _Look) -> list[dict[Source, Change]]:
+        """The files that have changed and settled, grouped by name."""
+        changed: dict[str, dict[Source, Change]] = {}
+        for source, state in current.items():
+            if state is None or state == self._handled.get(source):
+                continue
+            if (source.name, number(source), source.location, state) in self._loaded:
+                self._handled[source] = state
+            elif state == previous.get(source):
+                self._handled[source] = state
+                changed.setdefault(source.name, {})[source] = self._repository.accept(source.name, [number(source)])
+        return list(changed.values())
+
+    async def _load(self, changes: dict[Source, Change]) -> None:
         """Even under a memory limit, since only loading shows that the files are whole."""
-        self._handled[source] = state
-        if self._is_served(source, state):
-            return
-        try:
-            await self._repository.load(replace(source, version=number(source)), unreported)
-        except Exception as error:
-            log_failure(source.name, number(source), error)
+        for source, change in changes.items():
+            try:
+                with change:
+                    await self._repository.load(change, replace(source, version=number(source)), unreported)
+            except Exception as error:
+                log_failure(source.name, number(source), error)
 
-    async def _unload(self, source: Source) -> None:
+    def _unload(self, source: Source) -> None:
         del self._handled[source]
         if self._is_served(source):
-            with contextlib.suppress(NotFoundError):
-                await self._repository.unload(source.name, number(source))
+            self._repository.unload(source.name, number(source))

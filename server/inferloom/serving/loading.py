@@ -20,7 +20,8 @@ from inferloom.serving.stamps import Stamp, stamp
 
 _log = logging.getLogger(__name__)
 
-_CONCURRENT_LOADS = 4
+# Threads start only as they are needed. There are enough that slow loads and downloads hold up no others.
+_CONCURRENT_LOADS = 64
 
 _Result = TypeVar("_Result")
 
@@ -42,6 +43,9 @@ class Loader:
     def __init__(self, defaults: ModelSettings) -> None:
         self.defaults = defaults
         self._threads = ThreadPoolExecutor(_CONCURRENT_LOADS, thread_name_prefix="inferloom-load")
+
+    async def stamp(self, path: Path) -> Stamp:
+        return await asyncio.to_thread(stamp, path)
 
     async def fetch(self, source: Source, progress: Progress) -> Files:
         def fetch(report: Progress) -> Files:

@@ -43,7 +43,7 @@ class Model:
 
     @property
     def steps_by_backend(self) -> Counter[str]:
-        return Counter(step.backend for step in self.engine.steps)
+        return steps_by_backend(self.engine)
 
     def adopt(self, engine: Engine, settings: ModelSettings) -> bool:
         """Goes on with `engine` in place of its own, if no request can tell them apart but by its answer.
@@ -153,3 +153,7 @@ class Model:
         except ValueError as error:
             raise InvalidArgumentError(f"{self.name}: output {name!r}: {error}") from None
         return Tensor(descriptor, pack(array, descriptor))
+
+
+def steps_by_backend(engine: Engine) -> Counter[str]:
+    return Counter(step.backend for step in engine.steps)

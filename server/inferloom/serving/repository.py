@@ -1,46 +1,45 @@
-"""The models being served, by name and version, and which of them are in memory. Lives on the event loop.
+"""Finds, loads and unloads the models being served. Lives on the event loop.
 
 A model is built and warmed up before it takes another's place, so a load that fails or is cancelled changes nothing.
-Under a memory limit, a model that is not in memory is loaded when it is asked for, in place of the least recently used.
+The changes to one name take effect as `policy` orders them. Under a memory limit, a model that is not in memory is
+loaded when it is asked for. That changes nothing that is served, so it has no place in the order.
 """
 
 import asyncio
 import logging
 import time
-import weakref
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from inferloom.errors import DeviceError, Error, NotFoundError, ResourceExhaustedError, UnavailableError
-from inferloom.runtime import Engine
-from inferloom.serving import memory
+from inferloom.errors import DeviceError, Error, NotFoundError, ResourceExhaustedError, UnavailableError, is_caused_by
 from inferloom.serving.batching import queue_is_full
+from inferloom.serving.changes import Change, ChangeLog
+from inferloom.serving.entries import Entries, Entry, Failure
+from inferloom.serving.eviction import Evictor
 from inferloom.serving.loading import Files, Loader, unreported
-from inferloom.serving.metrics import Metrics, ModelMetrics
-from inferloom.serving.model import Model
+from inferloom.serving.metrics import Metrics
+from inferloom.serving.model import Model, steps_by_backend
+from inferloom.serving.policy import Load, Unload
 from inferloom.serving.sources import Progress, Source, number
+from inferloom.serving.stamps import Stamp
+from inferloom_client.descriptors import Description
 
 _log = logging.getLogger(__name__)
 
 _NAMES_IN_AN_ERROR = 20
 
 
-@dataclass(eq=False)
-class Entry:
-    """One version of one model. `model` is None while it is not in memory."""
+class Loaded(NamedTuple):
+    """What a load built. A later change may have replaced it already."""
 
     name: str
     version: int
-    files: Files
-    metrics: ModelMetrics
-    model: Model | None = None
-    memory_bytes: int = 0
-    # 0 until it has been loaded.
-    last_used: float = 0
-    loading: asyncio.Task[Exception | None] | None = None
-    waiters: int = 0
+    steps_by_backend: Counter[str]
+    description: Description
 
 
 class Repository:
@@ -48,17 +47,18 @@ class Repository:
 
     def __init__(self, loader: Loader, memory_limit: int | None, metrics: Metrics) -> None:
         self.device_failed = asyncio.Event()
+        # Told the name, version and files of every load that succeeds.
+        self.on_load: Callable[[str, int, Files], None] = lambda name, version, files: None
         self._loader = loader
-        self._memory_limit = memory_limit
         self._metrics = metrics
-        self._entries: dict[str, dict[int, Entry]] = {}
-        self._started = asyncio.Event()
-        self._is_leaving = False
-        self._reserving = asyncio.Lock()
-        self._tasks: set[asyncio.Task[object]] = set()
+        self._entries = Entries(metrics)
+        self._evictor = Evictor(memory_limit, self._entries)
+        self._changes = ChangeLog()
+        self._has_started = self._is_leaving = False
 
     def mark_started(self) -> None:
-        self._started.set()
+        self._has_started = True
+        self._entries.added.notify_all()
 
     def mark_leaving(self) -> None:
         """It still serves, but asks for no more traffic."""
@@ -66,17 +66,17 @@ class Repository:
 
     @property
     def is_ready(self) -> bool:
-        return self._started.is_set() and not (self._is_leaving or self.device_failed.is_set())
+        return self._has_started and not (self._is_leaving or self.device_failed.is_set())
 
     def versions(self, name: str) -> list[int]:
-        return sorted(self._entries.get(name, ()))
+        return sorted(self._entries.by_name.get(name, ()))
 
     def entry(self, name: str, version: int) -> Entry | None:
-        return self._entries.get(name, {}).get(version)
+        return self._entries.get(name, version)
 
     async def list_entries(self) -> list[Entry]:
-        await self._started.wait()
-        return sorted(self._all(), key=lambda entry: (entry.name, entry.version))
+        await self._entries.added.wait_for(lambda: self._has_started)
+        return sorted(self._entries.all(), key=lambda entry: (entry.name, entry.version))
 
     async def find(self, name: str, version: int | None) -> Model:
         """That version, or by default the highest. It takes requests until the caller next waits."""
@@ -87,49 +87,93 @@ class Repository:
 
     def at_hand(self, name: str, version: int | None) -> Model | None:
         """What `find` gives, if that takes no waiting."""
-        versions = self._entries.get(name)
-        entry = versions and versions.get(max(versions) if version is None else version)
-        if not entry or entry.model is None:
+        entry = self._entries.get(name, version)
+        if entry is None or entry.model is None:
             return None
         entry.last_used = time.monotonic()
         return entry.model
 
-    async def offer(self, source: Source, progress: Progress) -> None:
+    async def lookup(self, name: str, version: int | None) -> Entry:
+        await self._entries.added.wait_for(lambda: self._has_started or self._entries.get(name, version) is not None)
+        if (entry := self._entries.get(name, version)) is None:
+            raise self._not_found(name, version)
+        return entry
+
+    def accept(self, name: str, versions: Sequence[int | None] | None = None) -> Change:
+        """Gives a call its place in the order, so call it before any wait. `versions` are those that it will load."""
+        change = self._changes.append(name, self.versions(name))
+        if versions is not None:
+            change.plan(map(Load, versions))
+        return change
+
+    def is_changing(self, name: str) -> bool:
+        return name in self._changes
+
+    async def offer(self, change: Change, source: Source, progress: Progress) -> None:
         """Serve one of the operator's sources. Under a memory limit it is not loaded yet, unless it is pinned."""
-        source = Source(source.name, number(source), source.location)
-        if self._memory_limit is not None:
+        name, version = source.name, number(source)
+        if self._evictor.limit is not None:
             files = await self._loader.fetch(source, progress)
             if not files.settings.pinned:
-                self._put(source.name, number(source), files)
-                _log.info("%s version %d will be loaded when it is first used", source.name, source.version)
+                if not change.is_superseded(version):
+                    self._entries.put(name, version, files)
+                    _log.info("%s version %d will be loaded when it is first used", name, version)
+                change.record(Load(version))
                 return
-        await self.load(source, progress)
+        await self.load(change, Source(name, version, source.location), progress)
 
-    async def load(self, source: Source, progress: Progress, settle: Callable[[int], Path] | None = None) -> Model:
-        """Serve `source` now. `settle` is given its version at the last moment, and says where its file then is."""
-        name, start = source.name, time.perf_counter()
+    async def load(
+        self, change: Change, source: Source, progress: Progress, store: Callable[[int], Path] | None = None
+    ) -> Loaded:
+        """The next load that `change` planned. `store` moves its files at the last moment, and gives the new path."""
+        name = source.name
+        with self._loading():
+            start, files = time.perf_counter(), await self._loader.fetch(source, progress)
+            version = await change.default_version() if source.version is None else source.version
+            build = partial(self._loader.build, name, files, progress)
+            async with self._evictor.building(name, version, files.stamp.size, False, build) as engine:
+                victims = await self._evictor.victims(name, version, engine.memory_bytes)
+                # Nothing waits from here on, so the files, the evictions and the new model are one event.
+                if store and not change.is_superseded(version, in_store=True):
+                    files = files._replace(path=store(version))
+                if change.is_superseded(version):
+                    _log.info("Dropped a load of %s version %d, since a later change has taken effect", name, version)
+                else:
+                    self._entries.replace(name, version, files, engine, victims, start)
+                change.record(Load(version, is_stored=store is not None))
+                self.on_load(name, version, files)
+                return Loaded(name, version, steps_by_backend(engine), engine.describe())
 
-        def resolve() -> int:
-            return max(self._entries.get(name, {}), default=1) if source.version is None else source.version
+    async def load_versions(
+        self, change: Change, sources: Sequence[Source], progress: Progress, unload_others: bool = False
+    ) -> Loaded:
+        """The highest goes first, so that no request is answered by a lower one meanwhile, and is the one described."""
+        highest, *lower = ordered = sorted(sources, key=number, reverse=True)
+        others = Unload(None, spared=frozenset(map(number, sources)))
+        change.plan([*(Load(source.version) for source in ordered), *([others] if unload_others else [])])
+        loaded = await self.load(change, highest, progress)
+        for source in lower:
+            await self.load(change, source, progress)
+        if unload_others:
+            await self._unload(change, others)
+        return loaded
 
-        async with self._loading():
-            files = await self._loader.fetch(source, progress)
-            async with self._building(name, files, progress, self.entry(name, resolve())) as engine:
-                version = resolve()
-                if settle:
-                    files = files._replace(path=settle(version))
-                entry = self.entry(name, version)
-                if entry and entry.model and self._hand_over(entry.model, engine, files):
-                    entry.files = files
-                    return self._announce(entry, entry.model, start)
-                return self._admit(self._put(name, version, files), engine, start)
+    def unload(
+        self, name: str, version: int | None, delete: Callable[[int], None] | None = None
+    ) -> asyncio.Future[object]:
+        """Stops serving that version at once, or by default all. The future ends when their accepted requests have.
 
-    async def unload(self, name: str, version: int | None) -> list[int]:
-        """Stop serving that version, or by default all. Gives their numbers once their accepted requests are done."""
-        await self.lookup(name, version)
-        numbers = list(self._entries[name]) if version is None else [version]
-        await asyncio.shield(asyncio.gather(*(self._remove(self._entries[name][each]) for each in numbers)))
-        return numbers
+        `delete` is given each version, to take its files away.
+        """
+        with self.accept(name) as change:
+            operation, outlook = Unload(version, is_stored=delete is not None), change.outlook()
+            if not outlook.may_serve(version):
+                raise self._not_found(name, version)
+            drained = self._unload(change, operation)
+            if delete:
+                for each in filter(operation.covers, outlook.possible):
+                    delete(each)
+            return drained
 
     def notice(self, error: BaseException) -> None:
         if isinstance(error, DeviceError) and not self.device_failed.is_set():
@@ -138,75 +182,73 @@ class Repository:
 
     async def close(self) -> None:
         """Abandon loads, and finish accepted requests."""
-        for entry in self._all():
-            if entry.loading:
-                entry.loading.cancel()
-        closing = (entry.model.close() for entry in self._all() if entry.model)
-        await asyncio.gather(*closing, *self._tasks, return_exceptions=True)
+        await self._entries.close()
         await self._loader.close()
 
-    def _all(self) -> list[Entry]:
-        return [entry for versions in self._entries.values() for entry in versions.values()]
+    def _not_found(self, name: str, version: int | None) -> NotFoundError:
+        if versions := self.versions(name):
+            return NotFoundError(f"{name}: there is no version {version}; it has {', '.join(map(str, versions))}")
+        names = sorted(self._entries.by_name)
+        shown = ", ".join(names[:_NAMES_IN_AN_ERROR]) + (", ..." if len(names) > _NAMES_IN_AN_ERROR else "")
+        return NotFoundError(
+            f"no model is named {name!r}; " + (f"the server has {shown}" if names else "none is loaded")
+        )
 
-    async def lookup(self, name: str, version: int | None) -> Entry:
-        if name not in self._entries or (version is not None and version not in self._entries[name]):
-            await self._started.wait()
-        if (versions := self._entries.get(name)) is None:
-            names = sorted(self._entries)
-            shown = ", ".join(names[:_NAMES_IN_AN_ERROR]) + (", ..." if len(names) > _NAMES_IN_AN_ERROR else "")
-            raise NotFoundError(
-                f"no model is named {name!r}; " + (f"the server has {shown}" if names else "none is loaded")
-            )
-        if version is not None and version not in versions:
-            raise NotFoundError(
-                f"{name}: there is no version {version}; it has {', '.join(map(str, sorted(versions)))}"
-            )
-        return versions[max(versions) if version is None else version]
+    def _unload(self, change: Change, operation: Unload) -> asyncio.Future[object]:
+        retiring = [
+            self._entries.remove(entry)
+            for version, entry in list(self._entries.by_name.get(change.name, {}).items())
+            if operation.covers(version) and not change.is_superseded(version)
+        ]
+        change.record(operation)
+        return asyncio.shield(asyncio.gather(*retiring))
 
     async def _wait_for_load(self, entry: Entry, may_fall_back: bool) -> None:
-        """All who ask share one load, which goes on even if they leave."""
+        """All who ask share one load, which goes on even if they leave. It ends early if the entry is replaced."""
         if entry.waiters >= (limit := entry.files.settings.batching.max_queue):
             raise queue_is_full(entry.name, limit)
-        if entry.loading is None:
+        if entry.loading is None or entry.loading.done():
             entry.loading = asyncio.create_task(self._load_on_use(entry))
-            self._track(entry.loading)
+            self._entries.track(entry.loading)
         entry.waiters += 1
         try:
-            failure = await asyncio.shield(entry.loading)
+            await asyncio.wait([entry.loading])
         finally:
             entry.waiters -= 1
-        if failure is None or not self._is_current(entry):
+        if (failure := entry.failure) is None or self.entry(entry.name, entry.version) is not entry:
             return
-        if isinstance(failure, ResourceExhaustedError | DeviceError):
-            raise type(failure)(str(failure))
-        if may_fall_back and not entry.last_used and len(self._entries[entry.name]) > 1:
+        if issubclass(failure.kind, ResourceExhaustedError | DeviceError):
+            raise failure.kind(failure.message)
+        if may_fall_back and not entry.last_used and len(self.versions(entry.name)) > 1:
             # It has never loaded, so it may be half copied. The version below it serves.
-            self._remove(entry)
+            self._entries.remove(entry)
             return
-        reason = failure if isinstance(failure, Error) else f"{entry.name}: {type(failure).__name__}"
-        raise UnavailableError(f"{reason} (while loading it for this request)")
+        raise UnavailableError(f"{failure.message} (while loading it for this request)")
 
-    async def _load_on_use(self, entry: Entry) -> Exception | None:
-        start = time.perf_counter()
+    async def _load_on_use(self, entry: Entry) -> None:
+        name, version, known = entry.name, entry.version, entry.files
+        start, stamp = time.perf_counter(), await self._loader.stamp(known.path)
+        if entry.failure and entry.failure.stamp == stamp:
+            return
         try:
-            async with self._loading():
-                source = Source(
-                    entry.name, entry.version, entry.files.path, settings=entry.files.given, config=entry.files.config
-                )
+            with self._loading():
+                source = Source(name, version, known.path, settings=known.given, config=known.config)
                 files = await self._loader.fetch(source, unreported)
-                async with self._building(entry.name, files, unreported, None) as engine:
-                    if self._is_current(entry):
-                        entry.files = files
-                        self._admit(entry, engine, start)
+                measured = entry.memory_bytes if files.stamp == known.stamp else None
+                size = files.stamp.size if measured is None else measured
+                build = partial(self._loader.build, name, files, unreported)
+                async with self._evictor.building(name, version, size, measured is not None, build) as engine:
+                    entry.files, entry.memory_bytes = files, engine.memory_bytes
+                    victims = await self._evictor.victims(name, version, engine.memory_bytes)
+                    self._entries.admit(entry, engine, victims, start)
+            entry.failure = None
+            self.on_load(name, version, files)
         except Exception as error:
-            log_failure(entry.name, entry.version, error)
-            return error
-        finally:
-            entry.loading = None
-        return None
+            log_failure(name, version, error)
+            entry.failure = _failure(name, error, stamp)
 
-    @asynccontextmanager
-    async def _loading(self) -> AsyncIterator[None]:
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
         try:
             with self._metrics.count_load():
                 yield
@@ -214,107 +256,15 @@ class Repository:
             self.notice(error)
             raise
         finally:
-            self._retire(None)
+            self._entries.retire(None)
 
-    @asynccontextmanager
-    async def _building(
-        self, name: str, files: Files, progress: Progress, replaced: Entry | None
-    ) -> AsyncIterator[Engine]:
-        """An engine, with room made for it. Under a limit, one is built at a time so that the sums hold."""
-        if self._memory_limit is None:
-            yield await self._loader.build(name, files, progress)
-            return
-        async with self._reserving:
-            await self._make_room(name, files.stamp.size, self._memory_limit, replaced)
-            engine = await self._loader.build(name, files, progress)
-            await self._make_room(name, engine.memory_bytes, self._memory_limit, replaced)
-            yield engine
 
-    async def _make_room(self, name: str, needed: int, limit: int, replaced: Entry | None) -> None:
-        while True:
-            loaded = [entry for entry in self._all() if entry.model and entry is not replaced]
-            if needed + sum(entry.memory_bytes for entry in loaded) <= limit:
-                return
-            pinned = sum(entry.memory_bytes for entry in loaded if entry.files.settings.pinned)
-            if needed + pinned > limit:
-                taken = f", of which pinned models hold {pinned}" if pinned else ""
-                raise ResourceExhaustedError(f"{name}: it needs {needed} bytes, and --memory-limit is {limit}{taken}")
-            victim = min((each for each in loaded if not each.files.settings.pinned), key=lambda each: each.last_used)
-            if victim.waiters:
-                # They are about to join its queue. Evicting it first could starve them for ever.
-                await asyncio.sleep(0)
-                continue
-            _log.info("Evicted %s version %d to make room for %s", victim.name, victim.version, name)
-            victim.metrics.evictions.inc()
-            await asyncio.shield(self._retire(victim))
-
-    def _is_current(self, entry: Entry) -> bool:
-        return self.entry(entry.name, entry.version) is entry
-
-    def _put(self, name: str, version: int, files: Files) -> Entry:
-        if old := self.entry(name, version):
-            self._retire(old)
-        entry = Entry(name, version, files, self._metrics.of_model(name, version))
-        self._entries.setdefault(name, {})[version] = entry
-        return entry
-
-    def _admit(self, entry: Entry, engine: Engine, start: float) -> Model:
-        entry.model = Model(entry.name, entry.version, engine, entry.files.settings, entry.metrics)
-        self._metrics.models.inc()
-        return self._announce(entry, entry.model, start)
-
-    def _hand_over(self, model: Model, engine: Engine, files: Files) -> bool:
-        """Whether `model` has adopted `engine`. The old one's memory is freed when its last batch has ended."""
-        old, loop = model.engine, asyncio.get_running_loop()
-        if not model.adopt(engine, files.settings):
-            return False
-
-        def free() -> None:
-            if not loop.is_closed():
-                loop.call_soon_threadsafe(self._retire, None)
-
-        weakref.finalize(old, free)
-        return True
-
-    def _announce(self, entry: Entry, model: Model, start: float) -> Model:
-        engine, seconds = model.engine, time.perf_counter() - start
-        entry.memory_bytes, entry.last_used = engine.memory_bytes, time.monotonic()
-        entry.metrics.memory.set(entry.memory_bytes)
-        entry.metrics.load_duration.set(seconds)
-        steps = ", ".join(f"{count} on {backend}" for backend, count in model.steps_by_backend.items())
-        _log.info("Loaded %s version %d in %.1f s; steps: %s", entry.name, entry.version, seconds, steps or "none")
-        for backend, reason in dict.fromkeys((step.backend, step.reason) for step in engine.steps if step.reason):
-            _log.info("%s runs some layers on %s, since %s", entry.name, backend, reason)
-        return model
-
-    def _remove(self, entry: Entry) -> asyncio.Task[None]:
-        del self._entries[entry.name][entry.version]
-        if not self._entries[entry.name]:
-            del self._entries[entry.name]
-        self._metrics.remove(entry.name, entry.version)
-        _log.info("Unloaded %s version %d", entry.name, entry.version)
-        return self._retire(entry)
-
-    def _retire(self, entry: Entry | None) -> asyncio.Task[None]:
-        """Takes an entry's model out of service at once. The task lets its requests finish, then frees memory."""
-        models = []
-        if entry and entry.model:
-            models.append(entry.model)
-            entry.model = None
-            entry.metrics.memory.set(0)
-            self._metrics.models.dec()
-
-        async def retire() -> None:
-            if models:
-                await models.pop().close()
-            await asyncio.to_thread(memory.give_back)
-
-        self._track(task := asyncio.create_task(retire()))
-        return task
-
-    def _track(self, task: asyncio.Task[object]) -> None:
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+def _failure(name: str, error: Exception, stamp: Stamp) -> Failure:
+    """A lack of memory, disk or permission is no fault of the files."""
+    is_passing = is_caused_by(error, OSError, MemoryError, ResourceExhaustedError, UnavailableError, DeviceError)
+    if not isinstance(error, Error):
+        error = Error(f"{name}: {type(error).__name__}")
+    return Failure(type(error), str(error), None if is_passing else stamp)
 
 
 def log_failure(name: str, version: int, error: Exception) -> None:

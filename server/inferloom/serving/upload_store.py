@@ -86,13 +86,14 @@ class UploadStore:
             _flush(self._parent)
         shutil.rmtree(staged.parent, ignore_errors=True)
 
-    def delete(self, name: str, versions: list[int]) -> None:
-        for version in versions:
-            if (self.is_lasting or self._workspace) and (place := self._home(name) / str(version)).exists():
-                staged = self.stage()
-                place.rename(staged.with_name("old"))
-                self.discard(name, staged)
-                _log.info("Deleted the uploaded files of %s version %d", name, version)
+    def withdraw(self, name: str, version: int) -> Path | None:
+        """The quick half of deleting an upload, if there is one. Gives a folder to `discard`."""
+        if not (self.is_lasting or self._workspace) or not (place := self._home(name) / str(version)).exists():
+            return None
+        staged = self.stage()
+        place.rename(staged.with_name("old"))
+        _log.info("Deleted the uploaded files of %s version %d", name, version)
+        return staged
 
     def close(self) -> None:
         if self._workspace:

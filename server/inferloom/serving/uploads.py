@@ -11,8 +11,8 @@ from typing import Any
 import tomli_w
 
 from inferloom.errors import Error, InvalidArgumentError, ResourceExhaustedError, UnavailableError
-from inferloom.serving.model import Model
-from inferloom.serving.repository import Repository
+from inferloom.serving.changes import Change
+from inferloom.serving.repository import Loaded, Repository
 from inferloom.serving.sources import MODEL_FILE, SETTINGS_FILE, Progress, Source
 from inferloom.serving.upload_store import UploadStore
 from inferloom_client.external_data import check_location
@@ -31,17 +31,22 @@ class Uploads:
         self._max_bytes = max_bytes
         self._retains = evicted or store.is_lasting
 
+    def accept(self, name: str, versions: Sequence[int | None]) -> Change:
+        """An upload takes its place in the order when it begins, however long its files take to arrive."""
+        return self._repository.accept(name, versions)
+
     async def load(
         self,
-        name: str,
+        change: Change,
         version: int | None,
         size: int,
         external_files: Sequence[tuple[str, int]],
         chunks: AsyncIterator[bytes],
         progress: Progress,
         settings: Mapping[str, Any] | None = None,
-    ) -> Model:
+    ) -> Loaded:
         """`chunks` brings the ONNX file's `size` bytes, and then each external (location, size)."""
+        name = change.name
         files = [(PurePosixPath(MODEL_FILE), size), *_check_files(name, external_files)]
         if (total := sum(size for _, size in files)) > self._max_bytes:
             raise ResourceExhaustedError(
@@ -52,7 +57,7 @@ class Uploads:
         with _storing(name, "the upload"):
             staged = self._store.stage()
 
-        def settle(number: int) -> Path:
+        def store(number: int) -> Path:
             with _storing(name, "the upload"):
                 return self._store.commit(name, number, staged)
 
@@ -64,19 +69,31 @@ class Uploads:
                         (staged / SETTINGS_FILE).write_text(tomli_w.dumps(settings), "utf-8")
                     await asyncio.to_thread(self._store.prepare, name, staged)
             source = Source(name, version, staged / MODEL_FILE, settings={} if self._retains else settings or {})
-            return await self._repository.load(source, progress, settle if self._retains else None)
+            return await self._repository.load(change, source, progress, store if self._retains else None)
         finally:
             await asyncio.shield(asyncio.to_thread(self._store.discard, name, staged))
 
     async def unload(self, name: str, version: int | None, delete_kept: bool) -> None:
-        versions = await self._repository.unload(name, version)
-        if delete_kept or not self._store.is_lasting:
-            # One may have been uploaded again while its requests finished.
-            gone = [each for each in versions if self._repository.entry(name, each) is None]
+        """Takes effect before it first waits. Its files go with it, so an upload that follows keeps its own."""
+        withdrawn: list[Path] = []
+
+        def withdraw(number: int) -> None:
+            if staged := self._store.withdraw(name, number):
+                withdrawn.append(staged)
+
+        def discard() -> None:
+            for staged in withdrawn:
+                self._store.discard(name, staged)
+
+        deletes = delete_kept or not self._store.is_lasting
+        try:
             try:
-                await asyncio.to_thread(self._store.delete, name, gone)
-            except OSError as error:
-                raise UnavailableError(f"{name}: it is unloaded, but its files remain: {error.strerror}") from None
+                drained = self._repository.unload(name, version, withdraw if deletes else None)
+            finally:
+                await asyncio.shield(asyncio.to_thread(discard))
+        except OSError as error:
+            raise UnavailableError(f"{name}: it is unloaded, but its files remain: {error.strerror}") from None
+        await drained
 
 
 def _check_files(name: str, external_files: Sequence[tuple[str, int]]) -> list[tuple[PurePosixPath, int]]:

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 from inferloom.errors import UnsupportedError
 from inferloom.serving import open_tensors
+from inferloom.serving.entries import Entry
 from inferloom.serving.interface import Port
 from inferloom.serving.model import Model
-from inferloom.serving.repository import Entry
 from inferloom.serving.triton_folder import ONNX_BACKEND, ONNX_PLATFORM
 from inferloom_client.v1 import open_inference_pb2 as messages
 

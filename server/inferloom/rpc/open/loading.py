@@ -36,11 +36,12 @@ async def load_files(uploads: Uploads, name: str, files: Mapping[str, bytes], co
     if not chosen or any(model_file not in versions[version] for version in chosen):
         raise InvalidArgumentError(f"{name}: each version to be served needs a parameter file:<version>/{model_file}")
 
-    for version in sorted(chosen, reverse=True):
-        network = versions[version].pop(model_file)
-        others = common | versions[version]
-        sizes = [(path, len(content)) for path, content in others.items()]
-        await uploads.load(name, version, len(network), sizes, _in_turn([network, *others.values()]), unreported)
+    with uploads.accept(name, highest_first := sorted(chosen, reverse=True)) as change:
+        for version in highest_first:
+            network = versions[version].pop(model_file)
+            others = common | versions[version]
+            sizes = [(path, len(content)) for path, content in others.items()]
+            await uploads.load(change, version, len(network), sizes, _in_turn([network, *others.values()]), unreported)
 
 
 async def _in_turn(contents: Iterable[bytes]) -> AsyncIterator[bytes]:

@@ -1,6 +1,7 @@
 """inference.GRPCInferenceService: each call's messages, turned into calls on the repository."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 from importlib.metadata import version as version_of_package
 from typing import Any
 
@@ -8,7 +9,7 @@ import grpc
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import Message
 
-from inferloom.errors import InvalidArgumentError, UnsupportedError
+from inferloom.errors import InvalidArgumentError, NotFoundError, UnsupportedError
 from inferloom.rpc.access import Access, Metadata
 from inferloom.rpc.open import descriptions
 from inferloom.rpc.open.calls import read_version
@@ -150,7 +151,7 @@ class OpenService:
 
     async def _unload(self, request: messages.RepositoryModelUnloadRequest) -> Message:
         """As in Triton, unloading what is not loaded succeeds."""
-        if self._repository.versions(request.model_name):
+        with suppress(NotFoundError):
             await self._uploads.unload(request.model_name, None, delete_kept=False)
         return Empty()
 
