@@ -12,10 +12,14 @@ import inferloom.plugins
 import inferloom_client
 from inferloom.cli import app
 from inferloom.serving.metrics import Metrics
+from inferloom_client._network import RemoteNetwork
+from inferloom_client._registry import RemoteRegistry
 from inferloom_client._workspace import Workspace
 from inferloom_client.v1 import graph_pb2, inference_pb2, network_pb2, registry_pb2, tensor_pb2
+from tests.server import graphs
 
 PINNED = Path(__file__).with_name("public_names.txt")
+WITH = ("__enter__", "__exit__", "__aenter__", "__aexit__")
 
 
 def python_names():
@@ -23,14 +27,33 @@ def python_names():
         for name in package.__all__:
             assert getattr(package, name)
             yield f"python {package.__name__}.{name}"
-    for client in (
-        inferloom_client.Client,
-        inferloom_client.AsyncClient,
-        inferloom.symbol.Symbol,
-        inferloom.symbol.Graph,
-        Workspace,
-    ):
-        yield from (f"python {client.__name__}.{name}" for name in vars(client) if not name.startswith("_"))
+    for kind in (inferloom.symbol.Symbol, inferloom.symbol.Graph):
+        yield from (f"python {kind.__name__}.{name}" for name in vars(kind) if not name.startswith("_"))
+
+
+def arguments(name, function):
+    """Each with its position, unless it is only a keyword, and with its default."""
+    parameters = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
+    for position, each in enumerate(parameters):
+        place = {each.POSITIONAL_OR_KEYWORD: f" at {position}", each.POSITIONAL_ONLY: f" only at {position}"}
+        yield f"argument {name} {each.replace(annotation=each.empty)}{place.get(each.kind, '')}"
+
+
+def call_names():
+    """Some attributes exist only on an instance."""
+    yield from arguments("inferloom.load", inferloom.load)
+    for made in (inferloom_client.Client, inferloom_client.AsyncClient, inferloom_client.TLS):
+        yield from arguments(made.__name__, made)
+    network = inferloom.load(graphs.scale(2), backends=["reference"])
+    clients = (inferloom_client.Client, inferloom_client.AsyncClient, RemoteNetwork, RemoteRegistry, Workspace)
+    for owner in (network, network.session(), *clients):
+        kind = owner if isinstance(owner, type) else type(owner)
+        for member in (each for each in dir(owner) if not each.startswith("_") or each in WITH):
+            yield f"python {(name := f'{kind.__name__}.{member}')}"
+            if inspect.isfunction(function := getattr(kind, member, None)) and member not in WITH:
+                yield from arguments(name, function)
+                if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+                    yield f"async {name}"
 
 
 def plugin_names():
@@ -39,8 +62,8 @@ def plugin_names():
         for member, function in inspect.getmembers(getattr(inferloom.plugins, name), inspect.isfunction):
             if not member.startswith("_"):
                 yield f"plugin {name}.{member}"
-                arguments = list(inspect.signature(function).parameters)[1:] if name == "Registry" else []
-                yield from (f"plugin {name}.{member} {each}" for each in arguments)
+                keywords = list(inspect.signature(function).parameters)[1:] if name == "Registry" else []
+                yield from (f"plugin {name}.{member} {each}" for each in keywords)
 
 
 def command_names():
@@ -67,7 +90,7 @@ def metric_names():
 
 
 def public_names():
-    return sorted([*python_names(), *plugin_names(), *command_names(), *wire_names(), *metric_names()])
+    return sorted([*python_names(), *call_names(), *plugin_names(), *command_names(), *wire_names(), *metric_names()])
 
 
 def test_the_public_names_are_those_pinned():
