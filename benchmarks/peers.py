@@ -11,7 +11,7 @@ from benchmarks.inputs import Tensors
 Run = Callable[[Tensors], Tensors]
 
 
-def onnx_runtime(file: Path, threads: int, optimise: bool = True) -> Run:
+def onnx_runtime(file: Path | bytes, threads: int, optimise: bool = True) -> Run:
     """ONNX Runtime on the CPU, with its default settings, which turn on every graph optimisation."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads

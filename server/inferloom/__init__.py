@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from inferloom.errors import Error
+from inferloom.registry import INSTALLERS as _INSTALLERS
 
 if TYPE_CHECKING:
     from inferloom import symbol
@@ -24,6 +25,15 @@ _HOMES = {
     "TensorDescriptor": "inferloom_client.descriptors",
     "load": "inferloom.runtime.network",
 }
+
+
+def _import_plugins() -> None:
+    from inferloom.plugins import registry
+
+    registry.import_plugins()
+
+
+_INSTALLERS.append(_import_plugins)
 
 
 def __getattr__(name: str) -> Any:

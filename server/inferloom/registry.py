@@ -5,7 +5,6 @@ when its whole set has been read. Nothing is ever taken out.
 """
 
 import functools
-import importlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -15,6 +14,8 @@ Entry = TypeVar("Entry")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _forgetters: list[Callable[[], None]] = []
+# Plugins build on every layer, so the package itself says how they are imported.
+INSTALLERS: list[Callable[[], None]] = []
 
 
 class Table(Mapping[str, Entry]):
@@ -54,5 +55,5 @@ def remembered(function: _Function) -> _Function:
 
 def import_installed_plugins() -> None:
     """Call this before looking up a name that a user gave. It works once, or raises each time."""
-    # Plugins build on every layer, so this is the one call that goes upwards.
-    importlib.import_module("inferloom.plugins").registry.import_plugins()
+    for install in INSTALLERS:
+        install()

@@ -32,7 +32,7 @@ def run_warp(driver, tmp_path):
         (function,) = device.load([code], KernelCache(tmp_path))
         memory, host, stream = device.allocate(offsets_of([2 * BYTES])[-1]), device.pinned(2 * BYTES), device.stream()
         address = memory.address
-        memory.divide([0], [2 * BYTES])
+        memory.divide([0], [2 * BYTES], 0)
         host[:], host[: given.nbytes] = 0, given.reshape(-1).view(np.uint8)
         stream.upload(address, host[:])
         stream.launch([Call(function, code, (1, 1, 1), kernel_arguments(address, 0, 0, 0))])

@@ -11,8 +11,7 @@ import pytest
 
 import inferloom
 from inferloom.backends import cache
-from inferloom.runtime import Engine, Options, cache_counts
-from inferloom.runtime import engine as engine_module
+from inferloom.runtime import Engine, Options, cache_counts, plans
 from tests.runtime.harness import assert_close, assert_same_bits, build, reference
 
 MODEL = build("[secret_layer] a = Neg(secret_input); y = Softmax(a)", {"secret_input": "float[secret_size]"})
@@ -102,8 +101,8 @@ def answer(engine, feeds=FEEDS, outputs=None):
 @pytest.fixture
 def builds(monkeypatch):
     """One entry for each plan that is built."""
-    built, plan = [], engine_module.Plan
-    monkeypatch.setattr(engine_module, "Plan", lambda *given: built.append(None) or plan(*given))
+    built, plan = [], plans.Plan
+    monkeypatch.setattr(plans, "Plan", lambda *given: built.append(None) or plan(*given))
     return built
 
 

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 import inferloom
+from benchmarks.sections import streaming
 from inferloom.errors import CancelledError, InvalidArgumentError, ResourceExhaustedError
-from inferloom.runtime import Engine, Options
-from tests.runtime.harness import assert_compiled, random_feeds
-from tests.runtime.oracle import check, parse
+from inferloom.runtime import Engine, Options, control_flow, plans
+from tests.runtime.harness import assert_close, assert_compiled, assert_same_bits, cpu_loaders, random_feeds
+from tests.runtime.oracle import check, onnx_runtime, parse
 
 # It carries a list that grows and a state that keeps its size, and stops when it is told to or when it chooses.
 DECODER = parse("""g (int64 limit, int64[n] prompt, float[1,3] start) => (int64[m] tokens, float[1,3] state, float[k,3] trail)
@@ -209,3 +210,137 @@ def test_a_body_that_does_not_fit_is_refused():
     model = parse("g (int64 n) => (int64 y) { y = Loop(n) <body = b (int64 i) => (int64 r) { r = Neg(i) }> }")
     with pytest.raises(inferloom.Error, match="its body has 1 inputs and 1 outputs; expected 2 and 2"):
         inferloom.load(model)
+
+
+@pytest.fixture
+def no_python(monkeypatch):
+    """Fails a test in which the CPU's subgraphs are run from Python."""
+    through = control_flow._through
+
+    def checked(plan, *arguments):
+        assert "cpu" not in {step.backend for step in plan.steps}
+        return through(plan, *arguments)
+
+    monkeypatch.setattr(control_flow, "_through", checked)
+
+
+def looping(body, carried="a", results="float[k] y", given="x", start='n, ""', constants=""):
+    formal = ", ".join(f"float[k] {name}" for name in carried.split(", "))
+    names = ", ".join(each.split()[-1] for each in results.split(", "))
+    made = ", ".join(["bool more", *(f"{each.split()[0]} {each.split()[-1]}1" for each in results.split(", "))])
+    return parse(f"""g (int64 n, bool go, float[k] x) => ({results}) <float limit = {{9}}, int64[1] zero = {{0}}, int64[1] last = {{-1}}, int64[1] end = {{-9999999999}} {constants}> {{
+        e = Exp(x) [loop] {names} = Loop({start}, {given}) <body = b (int64 i, bool c, {formal}) => ({made}) {{ {body} }}> }}""")
+
+
+COMPILED_LOOPS = {
+    "until its body says": looping("y1 = Add(a, e) s = ReduceMax<keepdims=0>(y1) more = Less(s, limit)", start='"", go'),
+    "with a count and a condition": looping("y1 = Add(a, e) s = ReduceMax<keepdims=0>(y1) more = Less(s, limit)", start="n, go"),
+    "that swaps": looping("more = Identity(c) y1 = Identity(b) z1 = Identity(a)", "a, b", "float[k] y, float[k] z", "x, e"),
+    "that reverses in place": looping("more = Identity(c) y1 = Slice(a, last, end, zero, last)"),
+    "whose condition is carried over": looping("s = ReduceMin<keepdims=0>(a) more = Less(s, limit) y1 = Add(a, e)"),
+    "that reads its counter and a shape": looping("more = Identity(c) s = Shape(x) t = Add(s, i) f = Cast<to=1>(t) y1 = Sub(f, a)"),
+    "with many steps that share memory": looping("more = Identity(c) p = Softmax(a) q = Add(p, e) r = Softmax(q) s = Softmax(r) y1 = Add(s, p)"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("load", cpu_loaders())
+@pytest.mark.parametrize("name", COMPILED_LOOPS)
+def test_a_loop_of_known_sizes_is_compiled(no_python, load, name):
+    model = COMPILED_LOOPS[name]
+    network, oracle = load(model), onnx_runtime(model)
+    cases = ((3, True, 5), (0, True, 2), (40, True, 33), (-1, True, 1), (4, False, 3), (1, True, 1))
+    requests = [
+        {"n": np.array(n), "go": np.array(go)} | random_feeds({"x": "float[k]"}, {"k": k}) for n, go, k in cases
+    ]
+    for feeds, together in zip(requests, network.run_batch(requests), strict=True):
+        assert_close(together, oracle(feeds))
+        assert_same_bits(network.run(feeds), together)
+    assert all("loop" in step.layers for step in network.steps[1:])
+
+
+def test_stacks_outlast_the_iterations_that_fill_them(no_python):
+    model = parse("""g (int64 n, float[k] x) => (float[n,k] y) {
+        e, rows = Loop(n, "", x) <body = b (int64 i, bool c, float[k] a) => (bool c1, float[k] a1, float[k] row) {
+            c1 = Identity(c) p = Softmax(a) q = Softmax(p) a1 = Add(q, a) row = Neg(a1) }>
+        y = Softmax(rows)
+    }""")
+    check(model, [{"n": np.array(n)} | random_feeds({"x": "float[k]"}, {"k": k}) for n, k in ((5, 3), (1, 1), (9, 40))])
+
+
+def test_requests_of_one_batch_branch_apart_on_their_data(no_python):
+    model = parse("""g (float[n,4] x, int64[1] i) => (float[n,4] y) <float zero = {0}, float[4,4] w = {1,2,3,4,5,6,7,8,9,8,7,6,5,4,3,2}> {
+        s = ReduceSum<keepdims=0>(x) loud = Greater(s, zero) e = Exp(x)
+        z = If(loud) <
+            then_branch = t () => (float[n,4] u) { p = MatMul(e, w) u = Add(p, e) },
+            else_branch = f () => (float[n,4] v) { [pick] row = Gather(w, i) v = Mul(x, row) }>
+        y = Add(z, e)
+    }""")
+    requests = [
+        {"x": np.full((n, 4), x, "f"), "i": np.array([i])} for n, x, i in ((2, 1, 99), (3, -1, 2), (1, 2, 0), (0, 1, 1))
+    ]
+    network = check(model, requests)
+    with pytest.raises(InvalidArgumentError, match=r"'pick' .* index 99"):
+        network.run(requests[1] | {"i": [99]})
+    assert len(network.profile(requests[0], 1)) == len(network.steps)
+
+
+def test_a_branch_that_is_not_taken_need_not_fit():
+    model = parse("""g (float[n] x, float[m] w) => (float[n] y) <float zero = {0}> {
+        s = ReduceSum<keepdims=0>(x) loud = Greater(s, zero)
+        y = If(loud) <
+            then_branch = t () => (float[n] u) { [dot] p = MatMul(x, w) u = Mul(x, p) },
+            else_branch = f () => (float[n] v) { v = Neg(x) }>
+    }""")
+    network = check(model, [{"x": np.full(3, x, "f"), "w": np.ones(m, "f")} for x, m in ((1, 3), (-1, 3), (-1, 2))])
+    with pytest.raises(InvalidArgumentError, match="'dot'"):
+        network.run({"x": [1, 1, 1], "w": [1, 1]})
+
+
+def test_a_compiled_loop_keeps_its_limit_and_can_be_cancelled(no_python):
+    model = looping("more = Identity(c) y1 = Neg(a)")
+    requests = [{"n": np.array(n), "go": np.array(True), "x": np.ones(2, "f")} for n in (11, 10, 2**62)]
+    too_long, longest = inferloom.Network(Engine(model, Options(max_loop_iterations=10))).run_batch(requests[:2])
+    assert isinstance(too_long, ResourceExhaustedError) and "'loop' (Loop): it has not ended after 10" in str(too_long)
+    assert longest["y"].tolist() == [1, 1]
+    engine = Engine(model, Options(max_loop_iterations=2**62))
+    endless = engine.request(requests[2])
+    threading.Timer(0.1, endless.cancel).start()
+    engine.run([endless])
+    assert isinstance(endless.error, CancelledError)
+
+
+def test_ifs_that_a_request_decides_leave_one_stage(no_python):
+    """Their branches differ in rank, so that the main plan has to leave the layers after them to the reference."""
+    model = streaming.voice_detector()
+    requests = [streaming.frame(*each) for each in ((16000, 1), (8000, 1), (16000, 3), (8000, 2), (44100, 1))]
+    engine, oracle = Engine(model, Options()), onnx_runtime(model)
+    for feeds, together in zip(requests, inferloom.Network(engine).run_batch(requests), strict=True):
+        assert_close(together, oracle(feeds))
+        if len(feeds["samples"]) == 1:
+            assert_same_bits(engine.shortcuts.run(feeds), together)
+        assert {step.backend for step in engine.request(feeds).plan.steps} == {"cpu"}
+
+
+def test_routes_are_bounded_and_the_rest_take_the_main_plan(monkeypatch):
+    monkeypatch.setattr(plans, "_MOST_ROUTES", 2)
+    model = parse("""g (bool a, int64 b, float[n] x) => (float[n] y) <int64 five = {5}> {
+        z = If(a) <then_branch = t () => (float[n] u) { u = Exp(x) }, else_branch = f () => (float[n] v) { v = Neg(x) }>
+        big = Greater(b, five) f = Cast<to=1>(b)
+        y = If(big) <then_branch = t2 () => (float[n] p) { p = Mul(z, f) }, else_branch = f2 () => (float[n] q) { q = Sin(z) }>
+    }""")
+    requests = [
+        {"a": np.array(a), "b": np.array(b), "x": np.ones(2, "f")} for a in (True, False) for b in (9, 0, 7, -3)
+    ]
+    engine = check(model, requests)._engine
+    chosen = [engine.request(feeds).plan for feeds in requests]
+    assert chosen == [*chosen[:2] * 2, *[None] * 4] and len(set(chosen)) == 3
+
+
+def test_a_route_whose_branch_is_invalid_names_the_layer():
+    model = parse("""g (bool c, float[3] x) => (float[3] y) <float[2] w = {1, 2}> {
+        y = If(c) <then_branch = t () => (float[3] u) { [odd] u = Add(x, w) }, else_branch = f () => (float[3] v) { v = Neg(x) }>
+    }""")
+    network = inferloom.load(model)
+    with pytest.raises(InvalidArgumentError, match="'odd'"):
+        network.run({"c": True, "x": [1, 2, 3]})
+    assert network.run({"c": False, "x": [1, 2, 3]})["y"].tolist() == [-1, -2, -3]

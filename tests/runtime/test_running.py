@@ -196,7 +196,7 @@ def test_an_input_at_any_address_gives_the_same_bits():
 )
 def test_a_run_is_brief_only_if_its_shapes_show_it(body, count, is_brief):
     engine = Engine(build(body, {"x": "float[n]"}), Options(("cpu", "reference")))
-    assert (engine.run_if_brief({"x": np.ones(count, "f")}) is not None) == is_brief
+    assert (engine.shortcuts.run({"x": np.ones(count, "f")}) is not None) == is_brief
 
 
 def test_brief_runs_share_nothing_and_recover_from_a_failure():

@@ -15,7 +15,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from inferloom.errors import Error
+from inferloom.errors import Error, ResourceExhaustedError
 from inferloom.graph.facts import Fact
 from inferloom.graph.sizes import Known
 from inferloom.registry import Table
@@ -50,15 +50,20 @@ class Cancellation:
 class Frame:
     """One request on its way through a plan. No stage runs for a frame that has an error."""
 
-    __slots__ = ("cancellation", "error", "sizes", "tensors", "timings")
+    __slots__ = ("cancellation", "carried", "error", "sizes", "tensors", "timings")
 
     def __init__(self, tensors: dict[str, Any], cancellation: Cancellation) -> None:
         self.tensors = tensors
         self.sizes: Known = {}
         self.cancellation = cancellation
+        # The outputs that a later run will be fed. They may be left resident, and with room to grow.
+        self.carried: Collection[str] = ()
         self.error: Error | None = None
         # A list here asks for a profile. Such a frame runs alone.
         self.timings: list[Timing] | None = None
+
+    def fail(self, error: Error | MemoryError) -> None:
+        self.error = error if isinstance(error, Error) else ResourceExhaustedError(f"out of memory: {error}")
 
 
 class Shortcut(NamedTuple):
@@ -87,8 +92,12 @@ class Stage(ABC):
     steps: list[Step]
     # Whether each output is a new array of exactly the shape that its fact gives.
     is_exact: ClassVar[bool] = False
-    # Whether it copies its inputs to a GPU, and its outputs back.
-    is_on_gpu: ClassVar[bool] = False
+    # Whether any of it is computed on a GPU.
+    is_on_gpu = False
+    # Whether its inputs may be `Resident`, as well as arrays. Only then may its outputs be.
+    takes_resident: ClassVar[bool] = False
+    # Set by its plan: the outputs that the host is not known to need.
+    resident: frozenset[str] = frozenset()
 
     @property
     def weights(self) -> list[np.ndarray]:
@@ -139,6 +148,8 @@ class Backend(ABC):
     compiles: ClassVar[bool]
     # Whether it is given whole runs though it does not compile.
     takes_runs: ClassVar[bool] = False
+    # Whether it compiles If, Loop and Scan into the stage round them, where their sizes allow that.
+    branches: ClassVar[bool] = False
     # How many batches it can usefully run at once.
     concurrency = 1
 

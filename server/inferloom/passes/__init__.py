@@ -9,6 +9,7 @@ from inferloom.passes import (
     fuse,
     infer_shapes,
     keep_integers,
+    mark_growth,
     narrow_rows,
     open_batch_norm,
     prune,
@@ -28,6 +29,7 @@ __all__ = [
     "fuse",
     "infer_shapes",
     "keep_integers",
+    "mark_growth",
     "narrow_rows",
     "open_batch_norm",
     "prune",
@@ -37,7 +39,3 @@ __all__ = [
     "recognise_layer_norm",
     "skip_reshapes",
 ]
-
-# What any back end needs, and then what makes a graph fast on one that compiles.
-ESSENTIAL = ("extend", "close_subgraphs", "prune", "infer_shapes", "keep_integers", "fold_constants", "prune")
-OPTIMISING = ("fold_sizes", "prune", "fuse", "prune", "narrow_rows", "prune")

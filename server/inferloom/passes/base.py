@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from inferloom.graph.facts import Fact, Guard, fact, set_fact
 from inferloom.graph.layers import layers_of, set_layers
+from inferloom.graph.sizes import Known
 from inferloom.graph.weights import from_numpy
 from inferloom.registry import Table
 from inferloom_client.steps import Fusion
@@ -21,6 +22,11 @@ APART = "apart"
 # On a value: its elements or dimensions give symbols their values, so it must exist as an array.
 DEFINES_SIZES = "defines sizes"
 
+# What gives every tensor its fact, what any back end needs, and what then makes a graph fast on one that compiles.
+INFERRING = ("extend", "close_subgraphs", "prune", "infer_shapes")
+ESSENTIAL = (*INFERRING, "keep_integers", "fold_constants", "prune")
+OPTIMISING = ("fold_sizes", "prune", "fuse", "prune", "narrow_rows", "prune")
+
 
 @dataclass
 class Context:
@@ -29,17 +35,19 @@ class Context:
     guards: list[Guard] = field(default_factory=list)
     # Without this, only what is certain is used: nothing is assumed, and a layer's shape error waits until it runs.
     optimise: bool = True
-    # What folding one constant may take.
+    # What folding one constant may take, and how often a loop may go round.
     max_bytes: int = 2**30
-    # A composed graph's attributes: values that JSON holds, and lists of tensors.
-    attributes: dict[str, Any] = field(default_factory=dict)
-    entries: dict[str, list[ir.Value]] = field(default_factory=dict)
+    max_iterations: int = 0
     # Shown each node before its results are worked out. It may fill in facts of the inputs, or give the results.
     complete: Callable[[ir.Node], list[Fact] | None] = lambda node: None
     # Whether a node that is defined by other operators is to be replaced by them.
     expands: Callable[[ir.Node], bool] = lambda node: True
-    # The back end that loading would give each node, from those named.
-    place: Callable[[ir.Graph, Sequence[str]], Mapping[ir.Node, str]] = lambda graph, backends: {}
+    # Whether a node goes to a back end that compiles subgraphs into the stage round them.
+    compiles_into_stage: Callable[[ir.Node], bool] = lambda node: False
+    # The Ifs that requests decide. With the sizes of an example, they are decided as for it, and those guards recorded.
+    selected: frozenset[str] = frozenset()
+    example: Known | None = None
+    decisions: list[Guard] = field(default_factory=list)
     disabled_rules: frozenset[str] = frozenset()
     # Layers that no rule may fuse.
     apart: frozenset[str] = frozenset()

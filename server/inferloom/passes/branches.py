@@ -66,7 +66,6 @@ def first_carried(node: ir.Node) -> list[Fact]:
 
 def body_graph(node: ir.Node, carried: Sequence[Fact]) -> tuple[ir.Graph, list[int]]:
     """A new copy of the body, and the slots of `node` that feed the inputs which follow the body's own."""
-    form, inputs = iteration(node), input_facts(node)
     if node.op_type == "Loop":
         # Some exporters declare the counter and the condition as lists of one element.
         formal = [value for body in subgraphs(node) for value in body.inputs[:2]]
@@ -75,9 +74,18 @@ def body_graph(node: ir.Node, carried: Sequence[Fact]) -> tuple[ir.Graph, list[i
             for dtype, value in zip((np.int64, np.bool_), formal, strict=False)
         ]
         return _copy(node, "body", [*[*counters, Fact(), Fact()][:2], *carried], 1 + len(node.outputs))
+    return _copy(node, "body", [*carried, *scanned_parts(node)], len(node.outputs))
+
+
+def scanned_parts(node: ir.Node) -> list[Fact]:
+    """What one iteration of a Scan gets of each input that it scans."""
+    form, inputs = iteration(node), input_facts(node)
     pairs = zip(form.scanned, form.reading, strict=True)
-    slices = [_without(node, inputs[slot], [*[0] * form.has_rows, axis]) for slot, (axis, _) in pairs]
-    return _copy(node, "body", [*carried, *slices], len(node.outputs))
+    return [_without(node, inputs[slot], [*[0] * form.has_rows, axis]) for slot, (axis, _) in pairs]
+
+
+def too_many_iterations(most: int) -> str:
+    return f"it has not ended after {most:,} iterations, the limit"
 
 
 def _without(node: ir.Node, known: Fact, axes: list[int]) -> Fact:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from inferloom.graph.bodies import CAPTURES
-from inferloom.graph.facts import fact, input_facts
+from inferloom.graph.facts import input_facts
 from inferloom.graph.layers import all_graphs, has_layers, layers_of, set_layers, subgraphs
 from inferloom.graph.weights import to_numpy
 from inferloom.ops import standard
@@ -24,10 +24,16 @@ from inferloom.passes.close_subgraphs import close
 _Results = Sequence[ir.Value | None] | None
 
 
-def expand(node: ir.Node, call: Call) -> bool:
-    """Whether `node` was replaced. What replaces it comes next in the graph, and has no facts yet."""
+def expand(node: ir.Node, call: Call, taken: bool | None) -> bool:
+    """Whether `node` was replaced. What replaces it comes next in the graph, and has no facts yet.
+
+    `taken` is the branch, for an If that is decided.
+    """
     writer = Writer()
-    for attempt in (_taken_branch, _composition, _function_body):
+    if taken is not None:
+        _splice(writer, node, _branch(writer, node, taken))
+        return True
+    for attempt in (_composition, _function_body):
         if (results := attempt(writer, node, call)) is not None:
             _splice(writer, node, results)
             return True
@@ -64,12 +70,8 @@ def _function_body(writer: Writer, node: ir.Node, call: Call) -> _Results:
     return _take_nodes(writer, function.graph)
 
 
-def _taken_branch(writer: Writer, node: ir.Node, call: Call) -> _Results:
-    if call.name != "If" or not node.inputs or node.inputs[0] is None:
-        return None
-    if (condition := fact(node.inputs[0]).constant) is None or condition.size != 1:
-        return None
-    graph, slots = branch_graph(node, bool(condition.any()))
+def _branch(writer: Writer, node: ir.Node, taken: bool) -> Sequence[ir.Value | None]:
+    graph, slots = branch_graph(node, taken)
     actual = dict(zip(graph.inputs, (node.inputs[slot] for slot in slots), strict=True))
     for value in graph.initializers.values():
         assert value.const_value is not None

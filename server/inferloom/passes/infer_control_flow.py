@@ -11,6 +11,7 @@ from inferloom.graph.facts import Fact, fact
 from inferloom.ops.base import Call
 from inferloom.passes.base import Context, apply_passes
 from inferloom.passes.branches import CARRIED, body_graph, branch_graph, first_carried, iteration
+from inferloom.passes.compile_bodies import compile_bodies
 
 # Each level of loops multiplies the work of settling the shapes that it carries, so deeper ones carry no shapes.
 _DEEPEST_SETTLED = 3
@@ -18,11 +19,14 @@ _MOST_ROUNDS = 6
 
 
 def control_flow_results(node: ir.Node, context: Context) -> list[Fact]:
+    if (results := compile_bodies(node, context)) is not None:
+        return results
     return _branch_results(node, context) if node.op_type == "If" else _loop_results(node, context)
 
 
 def _outputs(graph: ir.Graph, context: Context, loops: int = 0) -> list[Fact]:
     inner = dataclasses.replace(context, guards=[], optimise=True, loop_depth=context.loop_depth + loops)
+    inner.compiles_into_stage, inner.example = (lambda node: False), None
     apply_passes(graph, ("close_subgraphs", "prune", "infer_shapes"), inner)
     return [fact(value) for value in graph.outputs]
 

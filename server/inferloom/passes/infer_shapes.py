@@ -27,6 +27,7 @@ from inferloom.passes.branches import is_control_flow
 from inferloom.passes.expand import expand
 from inferloom.passes.foreign import foreign_results
 from inferloom.passes.infer_control_flow import control_flow_results
+from inferloom.passes.selectors import decide
 
 # A result larger than this and than its inputs is computed on each run instead of being kept.
 _MOST_FOLDED_ELEMENTS = 2**20
@@ -38,13 +39,15 @@ def infer_shapes(graph: ir.Graph, context: Context) -> None:
         assert value.const_value is not None
         set_fact(value, Fact.of(to_numpy(value.const_value)))
     defined = set(sizes.symbols_of(size for value in graph.inputs for size in fact(value).shape or ()))
+    for known in map(fact, graph.inputs):
+        defined |= sizes.symbols_of(() if known.sizes is None else known.sizes.flat)
     for node in graph:
         call = Call(node, context.guards)
         try:
             if call.schema and call.name != "Constant" and not any(True for _ in subgraphs(node)):
                 standard.check_schema(node, call)
             given = context.complete(node)
-            if call.schema and context.expands(node) and expand(node, call):
+            if call.schema and context.expands(node) and expand(node, call, decide(node, context)):
                 continue
             results = given or _results(node, call, context)
         except (ValueError, TypeError, IndexError, OverflowError) as error:  # The last three come from odd attributes.

@@ -1,19 +1,23 @@
-"""If, Loop and Scan as stages. Each subgraph has a plan of its own, which the requests go through together."""
+"""If, Loop and Scan as stages, where they are not compiled into the stage round them (passes/compile_bodies.py).
+
+Each subgraph has a plan of its own, which the requests go through together. Tensors pass in and out where they are.
+"""
 
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 import onnx_ir as ir
 
 from inferloom.backends.base import Frame, Settings, Stage, Step
+from inferloom.backends.resident import Resident, on_host
 from inferloom.errors import Error, InvalidArgumentError, InvalidModelError, ResourceExhaustedError
 from inferloom.graph.facts import Fact, declared, fact
 from inferloom.graph.layers import label, layers_of, name_of
-from inferloom.passes.branches import CARRIED, body_graph, branch_graph, iteration
+from inferloom.passes.branches import CARRIED, body_graph, branch_graph, iteration, too_many_iterations
 
 # What keeping an array costs beside its elements.
 _ARRAY_BYTES = 128
@@ -23,6 +27,7 @@ class _Plan(Protocol):
     inputs: list[str]
     outputs: list[str]
     steps: list[Step]
+    is_on_gpu: bool
 
     @property
     def weights(self) -> list[np.ndarray]: ...
@@ -40,6 +45,8 @@ def control_flow_stage(node: ir.Node, plan: _Planner, settings: Settings) -> Sta
 
 
 class _Nesting(Stage):
+    takes_resident = True
+
     def __init__(self, node: ir.Node) -> None:
         self._label, self._layers = label(node), layers_of(node)
         self._arguments = [None if value is None else name_of(value) for value in node.inputs]
@@ -55,11 +62,12 @@ class _Nesting(Stage):
 
     def _nest(self, plan: _Plan) -> _Plan:
         self._plans.append(plan)
+        self.is_on_gpu |= plan.is_on_gpu
         for step in plan.steps:
             self.steps.append(dataclasses.replace(step, layers=tuple(dict.fromkeys(self._layers + step.layers))))
         return plan
 
-    def _given(self, frame: Frame) -> list[Any]:
+    def _arguments_of(self, frame: Frame) -> list[Any]:
         return [name and frame.tensors[name] for name in self._arguments]
 
     def _give(self, frame: Frame, results: Sequence[Any]) -> None:
@@ -69,17 +77,24 @@ class _Nesting(Stage):
         return InvalidArgumentError(f"{self._label}: {problem}")
 
     def _single(self, array: Any, what: str, kinds: str) -> Any:
-        if not isinstance(array, np.ndarray) or array.dtype.kind not in kinds:
+        if not isinstance(array, np.ndarray | Resident) or array.dtype.kind not in kinds:
             raise self._invalid(f"its {what} has the wrong type")
         if array.size != 1:
             raise self._invalid(f"its {what} has {array.size} elements")
-        return array.item()
+        return on_host(array).item()
 
 
-def _through(plan: _Plan, frames: Sequence[Frame], arguments: Sequence[Sequence[Any]]) -> list[Any]:
-    """The results for each list of arguments. Where there are none, its frame has the error."""
+def _through(
+    plan: _Plan, frames: Sequence[Frame], arguments: Sequence[Sequence[Any]], carried: Callable[[Frame], Iterable[int]]
+) -> list[Any]:
+    """The results for each list of arguments. Where there are none, its frame has the error.
+
+    `carried` gives the numbers of the outputs that will be fed to the plan again.
+    """
     pairs = zip(frames, arguments, strict=True)
     inner = [Frame(dict(zip(plan.inputs, given, strict=True)), frame.cancellation) for frame, given in pairs]
+    for frame, each in zip(frames, inner, strict=True):
+        each.carried = [plan.outputs[number] for number in carried(frame)]
     plan.run(inner)
     for frame, each in zip(frames, inner, strict=True):
         frame.error = frame.error or each.error
@@ -103,9 +118,9 @@ class _If(_Nesting):
         groups: dict[bool, list[Frame]] = {True: [], False: []}
         for frame in frames:
             try:
-                groups[self._single(self._given(frame)[0], "condition", "b")].append(frame)
-            except Error as error:
-                frame.error = error
+                groups[self._single(self._arguments_of(frame)[0], "condition", "b")].append(frame)
+            except (Error, MemoryError) as error:
+                frame.fail(error)
         for taken, group in groups.items():
             side = self._sides[taken]
             if isinstance(side, str):
@@ -113,15 +128,18 @@ class _If(_Nesting):
                     frame.error = InvalidArgumentError(side)
                 continue
             plan, slots = side
-            arguments = [[given[slot] for slot in slots] for given in map(self._given, group)]
-            for frame, results in zip(group, _through(plan, group, arguments), strict=True):
+            arguments = [[given[slot] for slot in slots] for given in map(self._arguments_of, group)]
+            for frame, results in zip(group, _through(plan, group, arguments, self._carried), strict=True):
                 if results is not None:
                     self._give(frame, results)
 
+    def _carried(self, frame: Frame) -> list[int]:
+        return [number for number, name in enumerate(self._results) if name in frame.carried]
+
 
 @dataclasses.dataclass
-class _Course:
-    """One way round a loop, from its first iteration to its last."""
+class _LoopState:
+    """One request, or one row of it, on its way round a loop."""
 
     frame: Frame
     # The iterations that it may make, if that is known, and those that it has made.
@@ -144,6 +162,7 @@ class _Repeating(_Nesting):
         self._form, self._settings = iteration(node), settings
         graph, self._captured = body_graph(node, node.meta[CARRIED])
         first = len(graph.outputs) - len(self._form.stacking)
+        self._fed_back = range(first - len(self._form.carried), first)
         claimed = declared(list(graph.outputs[first:]))
         self._first_shapes: list[Any] = [fact(value).shape for value in graph.inputs[:2]]
         self._body = self._nest(plan(graph))
@@ -154,60 +173,61 @@ class _Repeating(_Nesting):
         ]
 
     def run(self, frames: Sequence[Frame]) -> None:
-        courses: dict[Frame, list[_Course]] = {}
+        states: dict[Frame, list[_LoopState]] = {}
         for frame in frames:
             with self._failing(frame):
-                courses[frame] = self._start(frame, self._given(frame))
-        captured = {frame: [self._given(frame)[slot] for slot in self._captured] for frame in courses}
-        held = dict.fromkeys(courses, 0)
-        going = list(itertools.chain(*courses.values()))
-        while going := [course for course in going if course.goes_on]:
-            arguments = [[*self._feed(course), *captured[course.frame]] for course in going]
-            for course, results in zip(going, _through(self._body, [c.frame for c in going], arguments), strict=True):
+                states[frame] = self._start(frame, self._arguments_of(frame))
+        captured = {frame: [self._arguments_of(frame)[slot] for slot in self._captured] for frame in states}
+        held = dict.fromkeys(states, 0)
+        going = list(itertools.chain(*states.values()))
+        while going := [state for state in going if state.goes_on]:
+            arguments = [[*self._feed(state), *captured[state.frame]] for state in going]
+            outputs = _through(self._body, [each.frame for each in going], arguments, lambda frame: self._fed_back)
+            for state, results in zip(going, outputs, strict=True):
                 if results is not None:
-                    with self._failing(course.frame):
-                        held[course.frame] += self._advance(course, results)
-                        self._check_limits(course, held[course.frame])
-        for frame, its_courses in courses.items():
+                    with self._failing(state.frame):
+                        held[state.frame] += self._advance(state, results)
+                        self._check_limits(state, held[state.frame])
+        for frame, its_states in states.items():
             if frame.error is None:
                 with self._failing(frame):
-                    self._give(frame, self._finish(frame, its_courses))
+                    self._give(frame, self._finish(frame, its_states))
 
-    def _start(self, frame: Frame, given: list[Any]) -> list[_Course]:
+    def _start(self, frame: Frame, given: list[Any]) -> list[_LoopState]:
         raise NotImplementedError
 
-    def _feed(self, course: _Course) -> list[Any]:
+    def _feed(self, state: _LoopState) -> list[Any]:
         raise NotImplementedError
 
-    def _advance(self, course: _Course, results: list[Any]) -> int:
-        """Gives the bytes that the course now holds on to."""
-        course.done += 1
-        course.carried, parts = results[: len(course.carried)], results[len(course.carried) :]
+    def _advance(self, state: _LoopState, results: list[Any]) -> int:
+        """Gives the bytes that the state now holds on to."""
+        state.done += 1
+        state.carried, parts = results[: len(state.carried)], [*map(on_host, results[len(state.carried) :])]
         if not parts:
             return 0
-        course.gathered.append(parts)
-        for part, first in zip(parts, course.gathered[0], strict=True):
+        state.gathered.append(parts)
+        for part, first in zip(parts, state.gathered[0], strict=True):
             if not isinstance(part, np.ndarray):
                 raise self._invalid("only tensors can be stacked")
             if part.shape != first.shape:
                 raise self._invalid(f"its iterations give the shapes {list(first.shape)} and {list(part.shape)}")
         return sum(part.nbytes + _ARRAY_BYTES for part in parts)
 
-    def _check_limits(self, course: _Course, held: int) -> None:
-        if course.goes_on and course.done >= (most := self._settings.max_loop_iterations):
-            raise ResourceExhaustedError(f"{self._label}: it has not ended after {most:,} iterations, the limit")
-        needed = held + sum(value.nbytes for value in course.carried if value is not None)
+    def _check_limits(self, state: _LoopState, held: int) -> None:
+        if state.goes_on and state.done >= (most := self._settings.max_loop_iterations):
+            raise ResourceExhaustedError(f"{self._label}: {too_many_iterations(most)}")
+        needed = held + sum(value.nbytes for value in state.carried if value is not None)
         if needed > (most := self._settings.max_request_bytes):
             raise ResourceExhaustedError(f"{self._label}: it holds {needed:,} bytes, and one request may use {most:,}")
 
-    def _finish(self, frame: Frame, courses: list[_Course]) -> list[Any]:
-        (course,) = courses
+    def _finish(self, frame: Frame, states: list[_LoopState]) -> list[Any]:
+        (state,) = states
         stacks = []
         for slot, (axis, backwards) in enumerate(self._form.stacking):
-            parts = [each[slot] for each in course.gathered]
+            parts = [each[slot] for each in state.gathered]
             stack = np.stack(parts[::-1] if backwards else parts) if parts else _no_parts(self._parts[slot])
             stacks.append(np.moveaxis(stack, 0, axis))
-        return [*course.carried, *stacks]
+        return [*state.carried, *stacks]
 
     @contextlib.contextmanager
     def _failing(self, frame: Frame) -> Iterator[None]:
@@ -226,59 +246,63 @@ def _no_parts(part: Fact) -> np.ndarray:
 
 
 class _Loop(_Repeating):
-    def _start(self, frame: Frame, given: list[Any]) -> list[_Course]:
+    def _start(self, frame: Frame, given: list[Any]) -> list[_LoopState]:
         count, condition = [*given[: self._form.carried.start], None, None][:2]
         length = None if count is None else max(self._single(count, "trip count", "i"), 0)
         if condition is not None and not self._single(condition, "condition", "b"):
             length = 0
-        return [_Course(frame, length, [given[slot] for slot in self._form.carried])]
+        return [_LoopState(frame, length, [given[slot] for slot in self._form.carried])]
 
-    def _feed(self, course: _Course) -> list[Any]:
+    def _feed(self, state: _LoopState) -> list[Any]:
         counter, condition = self._first_shapes
-        return [np.full(counter, course.done, np.int64), np.full(condition, True), *course.carried]
+        return [np.full(counter, state.done, np.int64), np.full(condition, True), *state.carried]
 
-    def _advance(self, course: _Course, results: list[Any]) -> int:
+    def _advance(self, state: _LoopState, results: list[Any]) -> int:
         # As in ONNX Runtime, the body's condition counts even if the loop was given none to start with.
         if not self._single(results[0], "body's condition", "b"):
-            course.length = course.done + 1
-        return super()._advance(course, results[1:])
+            state.length = state.done + 1
+        return super()._advance(state, results[1:])
 
 
 class _Scan(_Repeating):
-    def _start(self, frame: Frame, given: list[Any]) -> list[_Course]:
-        carried, scanned = ([given[slot] for slot in slots] for slots in (self._form.carried, self._form.scanned))
-        if not all(isinstance(each, np.ndarray) for each in (*carried, *scanned)):
+    def _start(self, frame: Frame, given: list[Any]) -> list[_LoopState]:
+        carried, scanned = (
+            [given[slot] for slot in self._form.carried],
+            [on_host(given[slot]) for slot in self._form.scanned],
+        )
+        if not all(isinstance(each, np.ndarray | Resident) for each in (*carried, *scanned)):
             raise self._invalid("its inputs must be tensors")
         if not self._form.has_rows:
-            return [self._course(frame, carried, scanned, None)]
+            return [self._state(frame, carried, scanned, None)]
+        carried = [*map(on_host, carried)]
         rows = {each.shape[0] for each in (*carried, *scanned)}
-        lengths = [None] * max(rows) if given[0] is None else given[0].ravel().tolist()
+        lengths = [None] * max(rows) if given[0] is None else on_host(given[0]).ravel().tolist()
         if rows != {len(lengths)} or not lengths:
             raise self._invalid("its inputs must have one batch size, from 1 up")
         return [
-            self._course(frame, [each[row, ...] for each in carried], [each[row, ...] for each in scanned], length)
+            self._state(frame, [each[row, ...] for each in carried], [each[row, ...] for each in scanned], length)
             for row, length in enumerate(lengths)
         ]
 
-    def _course(self, frame: Frame, carried: list[Any], scanned: list[np.ndarray], length: int | None) -> _Course:
+    def _state(self, frame: Frame, carried: list[Any], scanned: list[np.ndarray], length: int | None) -> _LoopState:
         scanned = [np.moveaxis(each, axis, 0) for each, (axis, _) in zip(scanned, self._form.reading, strict=True)]
         lengths = [len(each) for each in scanned]
         length = lengths[0] if length is None else length
         if len(set(lengths)) > 1 or not 0 <= length <= lengths[0]:
             raise self._invalid(f"it is to make {length} iterations over inputs of the lengths {lengths}")
         pairs = zip(scanned, self._form.reading, strict=True)
-        return _Course(frame, length, carried, [each[:length][:: -1 if back else 1] for each, (_, back) in pairs])
+        return _LoopState(frame, length, carried, [each[:length][:: -1 if back else 1] for each, (_, back) in pairs])
 
-    def _feed(self, course: _Course) -> list[Any]:
-        return [*course.carried, *(each[course.done, ...] for each in course.scanned)]
+    def _feed(self, state: _LoopState) -> list[Any]:
+        return [*state.carried, *(each[state.done, ...] for each in state.scanned)]
 
-    def _finish(self, frame: Frame, courses: list[_Course]) -> list[Any]:
+    def _finish(self, frame: Frame, states: list[_LoopState]) -> list[Any]:
         if not self._form.has_rows:
-            return super()._finish(frame, courses)
-        rows = [_Repeating._finish(self, frame, [course]) for course in courses]
-        length, states = self._given(frame)[self._form.scanned.start].shape[1], len(self._form.carried)
-        results = [np.stack([row[slot] for row in rows]) for slot in range(states)]
-        for slot in range(states, len(self._results)):
+            return super()._finish(frame, states)
+        rows = [_Repeating._finish(self, frame, [state]) for state in states]
+        length, kept = self._arguments_of(frame)[self._form.scanned.start].shape[1], len(self._form.carried)
+        results = [np.stack([on_host(row[slot]) for row in rows]) for slot in range(kept)]
+        for slot in range(kept, len(self._results)):
             longest = max((row[slot] for row in rows), key=len)
             results.append(np.zeros((len(rows), length, *longest.shape[1:]), longest.dtype))
             for target, row in zip(results[-1], rows, strict=True):

@@ -5,23 +5,25 @@ nothing.
 """
 
 import threading
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from inferloom.backends.base import Cancellation, Frame
+from inferloom.backends.resident import Resident, on_host
 from inferloom.errors import InvalidArgumentError, InvalidModelError
 from inferloom.graph.facts import Fact
 from inferloom.graph.identity import Identity
 from inferloom.graph.layers import layers_of, name_of, set_layers
 from inferloom.graph.sizes import symbol
+from inferloom.passes.mark_growth import GROWS
 from inferloom.passes.specialise import specialise
-from inferloom.runtime.checkpoint import UncoveredError
 from inferloom.runtime.isolation import isolate
 from inferloom.runtime.placement import Preferences
 from inferloom.runtime.plan import Plan, unreported
+from inferloom.runtime.shape_guard import UncoveredError
 
 _PLANS_PER_LAYER = 3
 # An integer vector no longer than this may hold a shape, and rules need to know how many sizes it has.
@@ -37,11 +39,23 @@ class Held(NamedTuple):
     # Whether an edit of this session lies behind it.
     is_edited: bool = False
     is_channels_last: bool = False
+    # For a state: where its back end keeps it, perhaps with room to grow.
+    resident: Resident | None = None
+
+    @staticmethod
+    def of(tensor: Any, is_static: bool = False, is_edited: bool = False, is_channels_last: bool = False) -> "Held":
+        resident = tensor if isinstance(tensor, Resident) else None
+        return Held(on_host(tensor), is_static, is_edited, is_channels_last, resident)
 
     @property
     def stored(self) -> Any:
-        """The array with its axes in the order of memory."""
-        return np.moveaxis(self.array, 1, -1) if self.is_channels_last else self.array
+        """The tensor with its axes in the order of memory."""
+        return np.moveaxis(self.array, 1, -1) if self.is_channels_last else self.resident or self.array
+
+    @property
+    def growing_axis(self) -> int | None:
+        """The one that was given room, even if that is used up."""
+        return self.resident.storage.axis if self.resident and self.resident.storage else None
 
 
 class LayerPlans:
@@ -58,11 +72,13 @@ class LayerPlans:
         inputs: Mapping[ir.Value, Held],
         preferences: Preferences,
         cancellation: Cancellation,
+        carried: Collection[str],
     ) -> tuple[list[Any], bool, str | None]:
         """The node's results, whether the first is channels last, and the back end that it ran on."""
         for optimise in (True, False):
             plan = self.prepare(model, node, inputs, preferences, optimise)
             frame = Frame({_fed_name(value, held): held.stored for value, held in inputs.items()}, cancellation)
+            frame.carried = () if _gives_channels_last(node, inputs) else carried
             plan.run([frame])
             if not isinstance(frame.error, UncoveredError):
                 break
@@ -71,7 +87,7 @@ class LayerPlans:
         found = iter(frame.tensors[name] for name in plan.outputs)
         results: list[Any] = [next(found) if value.name else None for value in node.outputs]
         if is_last := _gives_channels_last(node, inputs):
-            results[0] = np.moveaxis(results[0], -1, 1)
+            results[0] = np.moveaxis(on_host(results[0]), -1, 1)
         steps = [step.backend for step in plan.steps if step.layers]
         return results, is_last, steps[-1] if steps else None
 
@@ -95,6 +111,7 @@ class LayerPlans:
                 _transpose_edges(alone.graph, inputs, _gives_channels_last(node, inputs))
                 try:
                     graph = specialise(alone, [name_of(value) for value in alone.graph.outputs], ())
+                    _mark_growing(graph, inputs)
                     plan = Plan(graph, preferences if optimise else preferences.plain(), optimise, unreported)
                 except InvalidModelError as error:
                     raise InvalidArgumentError(str(error)) from None
@@ -119,7 +136,7 @@ def _form(value: ir.Value, known: Fact, held: Held) -> Hashable:
     if known.constant is not None:
         return value.name, Identity(known.constant)
     sizes = None if known.shape is None else tuple(size if isinstance(size, int) else None for size in known.shape)
-    return value.name, str(known.dtype), sizes, held.is_channels_last
+    return value.name, str(known.dtype), sizes, held.is_channels_last, held.growing_axis
 
 
 def _gives_channels_last(node: ir.Node, inputs: Mapping[ir.Value, Held]) -> bool:
@@ -154,6 +171,13 @@ _KEEPING_RANK = frozenset(
         "Concat",
     ]
 )
+
+
+def _mark_growing(graph: ir.Graph, inputs: Mapping[ir.Value, Held]) -> None:
+    axes = {value.name: held.growing_axis for value, held in inputs.items() if held.growing_axis is not None}
+    for value in graph.inputs:
+        if value.name in axes:
+            value.meta[GROWS] = axes[value.name]
 
 
 def _fed_name(value: ir.Value, held: Held) -> str:

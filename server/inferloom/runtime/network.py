@@ -10,10 +10,12 @@ import numpy as np
 from inferloom.backends.base import Step
 from inferloom.errors import Error, InvalidArgumentError
 from inferloom.graph.reader import Source
-from inferloom.runtime.engine import Engine, Request
+from inferloom.runtime.engine import Engine
 from inferloom.runtime.loaders import Checkpoint
 from inferloom.runtime.options import BackendReport, Options
 from inferloom.runtime.profiles import read_profiles
+from inferloom.runtime.profiling import profile
+from inferloom.runtime.requests import Request
 from inferloom.runtime.session import LocalSession
 from inferloom_client.descriptors import Description
 from inferloom_client.layers import LayerGraph
@@ -89,7 +91,7 @@ class Network(LayerGraph):
 
     def profile(self, feeds: Mapping[str, object], runs: int = 10) -> list[Timing]:
         """The median time of each step."""
-        return self._engine.profile(self._convert(feeds), runs)
+        return profile(self._engine, self._convert(feeds), runs)
 
     @property
     def steps(self) -> list[Step]:
@@ -108,7 +110,7 @@ class Network(LayerGraph):
     def run(self, feeds: Mapping[str, object], outputs: Sequence[str] | None = None) -> dict[str, np.ndarray]:
         """Compute the declared outputs, or any tensors named in `outputs`. The results are the caller's to keep."""
         arrays, names = self._convert(feeds), [outputs] if isinstance(outputs, str) else outputs
-        if results := self._engine.run_if_brief(arrays, names):
+        if results := self._engine.shortcuts.run(arrays, names):
             return results
         request = self._engine.request(arrays, names)
         self._engine.run([request])

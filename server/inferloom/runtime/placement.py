@@ -14,6 +14,7 @@ from inferloom.graph.facts import fact
 from inferloom.graph.layers import all_graphs, label, layers_of, subgraphs
 from inferloom.ops.base import qualified_name
 from inferloom.passes.branches import is_control_flow
+from inferloom.passes.compile_bodies import BODIES
 from inferloom.passes.fold_sizes import holds_sizes
 
 _MOST_LISTED = 5
@@ -72,6 +73,13 @@ class Preferences(Sequence[Backend]):
         """The layers that no rule may fuse, since they may run elsewhere than their neighbours."""
         return frozenset(name for name, wish in self.wishes.items() if wish.backend != self[0].name)
 
+    def compiles_into_stage(self, node: ir.Node) -> bool:
+        """Whether the first back end branches, and takes this node. Of an If or a loop, it may still take the body."""
+        first = self[0]
+        if not first.branches or qualified_name(node) in self.unfit or self.candidates(node)[0][:1] != [first]:
+            return False
+        return is_control_flow(node) or first.refusal(node) is None
+
     def candidates(self, node: ir.Node) -> tuple[list[Backend], bool]:
         """The back ends to try for a node, and whether it is pinned."""
         wishes = [self.wishes[name] for name in layers_of(node) if name in self.wishes] if self.wishes else []
@@ -84,7 +92,7 @@ class Preferences(Sequence[Backend]):
 
 @dataclass
 class Run:
-    """Consecutive nodes for one back end. An If, Loop or Scan has none: its subgraphs are placed for themselves."""
+    """Consecutive nodes for one back end. An If, Loop or Scan that runs from Python has none."""
 
     backend: Backend | None
     nodes: list[ir.Node]
@@ -99,7 +107,10 @@ def place(graph: Iterable[ir.Node], backends: Preferences) -> list[Run]:
     for node in graph:
         if holds_sizes(node):
             continue
-        backend, reason = (None, "") if is_control_flow(node) else _choose(node, backends)
+        if is_control_flow(node):
+            backend, reason = backends[0] if BODIES in node.meta and not backends[0].refusal(node) else None, ""
+        else:
+            backend, reason = _choose(node, backends)
         if backend is None and not is_control_flow(node):
             refused.setdefault(reason, []).append(label(node))
         elif is_open and runs and runs[-1].backend is backend and not _may_wait_for(node, runs[-1]):

@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from inferloom.backends.base import Cancellation
+from inferloom.backends.resident import Resident, on_host
 from inferloom.errors import Error, FailedPreconditionError, ResourceExhaustedError, UnsupportedError
 from inferloom.graph.facts import Fact
 from inferloom.graph.layers import name_of, subgraphs
@@ -41,7 +42,7 @@ class LocalSession(ModelView):
         model = engine.model.clone()
         super().__init__(model, engine.name, [each.name for each in self._preferences], lambda: self._backend_of)
         self._edits = EditedGraph(self)
-        self._own_plans = LayerPlans(engine.building)
+        self._own_plans = LayerPlans(engine.plans.building)
         self._held: dict[ir.Value, Held] = {}
         self._state = State(engine.signature)
         self._cancellation = Cancellation()
@@ -135,7 +136,7 @@ class LocalSession(ModelView):
         self.executed = []
         self._compute([*names, *self._state.pairs.values()], self.executed)
         results = {name: np.array(self._array(name), order="C") for name in names}
-        self._state.advance({output: self._array(output) for output in self._state.pairs.values()})
+        self._state.advance({output: self._carried(output) for output in self._state.pairs.values()})
         return results
 
     def read(self, tensor: str, format: str | None, backend: str | None) -> tuple[TensorDescriptor, np.ndarray]:
@@ -177,18 +178,18 @@ class LocalSession(ModelView):
         except ValueError as reason:
             raise self.engine.signature.invalid(name, reason) from None
 
-    def _feed(self, name: str, array: np.ndarray | None) -> None:
+    def _feed(self, name: str, array: np.ndarray | Resident | None) -> None:
         """None leaves the input as if it had never been set."""
         value = self.tensors[name]
         self._affect(self._edits.downstream([value]))
         self._held.pop(value, None)
         if array is not None:
-            self._held[value] = Held(to_array(array, None))
+            self._held[value] = Held.of(array if isinstance(array, Resident) else to_array(array, None))
 
     def _feed_state(self) -> None:
         """Until this, the layers' results are those of the last run."""
         for name, array in self._state.values().items():
-            if self._held.get(self.tensors[name], Held(None)).array is not array:
+            if self._held.get(self.tensors[name], Held(None)).array is not on_host(array):
                 self._feed(name, array)
 
     def _affect(self, nodes: Iterable[ir.Node]) -> None:
@@ -202,6 +203,10 @@ class LocalSession(ModelView):
             with self.engine.naming_errors():
                 raise UnsupportedError(f"{name!r} is not a tensor, or its layer is bypassed")
         return held.array
+
+    def _carried(self, name: str) -> np.ndarray | Resident:
+        array = self._array(name)
+        return self._held[self.tensors[name]].resident or array
 
     def _hold(self, value: ir.Value) -> Held | None:
         if value not in self._held and value.is_initializer():
@@ -257,11 +262,14 @@ class LocalSession(ModelView):
     def _run_layer(self, node: ir.Node) -> None:
         inputs = {value: self._held[value] for value in reads(node)}
         plans = self._plans_for(node, inputs.values())
-        results, is_channels_last, backend = plans.run(self.model, node, inputs, self._preferences, self._cancellation)
+        carried = self._state.pairs.values()
+        results, is_channels_last, backend = plans.run(
+            self.model, node, inputs, self._preferences, self._cancellation, carried
+        )
         may_vary = is_random(node) or node.domain or any(True for _ in subgraphs(node))
         is_static = not may_vary and all(held.is_static for held in inputs.values())
         for value, result in zip(node.outputs, results, strict=True):
-            self._held[value] = Held(
+            self._held[value] = Held.of(
                 result, is_static, plans is self._own_plans, is_channels_last and not value.index()
             )
         if backend and self._backend_of.get(str(node.name), backend) != backend:

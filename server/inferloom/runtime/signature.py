@@ -10,8 +10,9 @@ from inferloom.errors import InvalidArgumentError, InvalidModelError, Unsupporte
 from inferloom.graph import sizes
 from inferloom.graph.facts import Fact, declared, fact, set_fact
 from inferloom.graph.layers import name_of
-from inferloom.passes.base import Context, apply_passes
+from inferloom.passes.base import INFERRING, Context, apply_passes
 from inferloom.passes.specialise import specialise
+from inferloom.runtime.growth import growing_axes
 from inferloom.runtime.profiles import Profile, check_covered
 from inferloom_client.arrays import to_array
 from inferloom_client.descriptors import (
@@ -40,6 +41,7 @@ class Signature:
         inner = [*graph.initializers.values(), *(value for node in graph for value in node.outputs if value.name)]
         self._tensors = {*self.inputs, *map(name_of, inner)}
         self._accepted: set[object] = set()
+        self._growing: dict[tuple[str, str], frozenset[int]] = {}
         self.profiles = dict(profiles or {})
         for name, profile in self.profiles.items():
             try:
@@ -60,12 +62,19 @@ class Signature:
     def invalid(self, name: str, reason: object) -> InvalidArgumentError:
         return InvalidArgumentError(f"input {name!r}: {reason}")
 
-    def zeros(self, name: str, shapes: Mapping[str, tuple[int, ...]]) -> np.ndarray:
-        """For an input, given the `shapes` of others. A size that they leave open is 1."""
+    def zeros(self, name: str, shapes: Mapping[str, tuple[int, ...]], source: str | None = None) -> np.ndarray:
+        """For an input, given the `shapes` of others. A size that they leave open is 1.
+
+        It is 0 on an axis along which `source`, the output that the input is carried from, grows.
+        """
         _check_names([name], self.inputs, "input")
         shape, dtype = _with(self.inputs[name].shape, self._bind(shapes)) or (), self.inputs[name].dtype
         assert dtype is not None
-        return np.full([size if isinstance(size, int) else 1 for size in shape], "" if dtype.hasobject else 0, dtype)
+        if source and (name, source) not in self._growing:
+            self._growing[name, source] = growing_axes(self._model, name, source)
+        empty = self._growing[name, source] if source else ()
+        settled = [size if isinstance(size, int) else int(axis not in empty) for axis, size in enumerate(shape)]
+        return np.full(settled, "" if dtype.hasobject else 0, dtype)
 
     def check_input(self, name: str, array: np.ndarray) -> None:
         if array.dtype != self.inputs[name].dtype:
@@ -115,7 +124,7 @@ class Signature:
         for value in graph.inputs:
             set_fact(value, inputs[name_of(value)])
         try:
-            apply_passes(graph, ("extend", "close_subgraphs", "prune", "infer_shapes"), Context())
+            apply_passes(graph, INFERRING, Context())
         except InvalidModelError as error:
             raise InvalidArgumentError(str(error)) if shapes else error from None
         outputs = {name_of(value): _with_declared(value) for value in graph.outputs}

@@ -1,7 +1,8 @@
-"""Tensors carried from one run to the next, for a session or for a served sequence."""
+"""Tensors carried from one run to the next, for a session or for a served sequence. They stay where they were made."""
 
 import json
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -17,11 +18,11 @@ class State:
         self.pairs: dict[str, str] = {}
         self._signature = signature
         self._initial: dict[str, np.ndarray] = {}
-        self._carried: dict[str, np.ndarray] = {}
+        self._carried: dict[str, Any] = {}
 
     def keep(self, output: str, input: str) -> None:
         self._signature.check_outputs([output])
-        self._signature.zeros(input, {})
+        self._signature.zeros(input, {}, output)
         self.pairs[input] = output
 
     def keep_declared(self, model: ir.Model) -> None:
@@ -40,19 +41,19 @@ class State:
     def reset(self) -> None:
         self._carried = {}
 
-    def values(self) -> dict[str, np.ndarray]:
-        """Of the carried inputs that have one."""
+    def values(self) -> dict[str, Any]:
+        """Of the carried inputs that have one: arrays, or resident tensors."""
         return {name: array for name, array in (self._initial | self._carried).items() if name in self.pairs}
 
-    def feeds(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
+    def feeds(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
         """For the next run. An input with no value and no default is zeros that fit the `shapes` of the others."""
         known = self.values()
         if missing := self.pairs.keys() - known.keys() - self._signature.optional:
             others = {name: shape for name, shape in shapes.items() if name not in self.pairs}
             others |= {name: array.shape for name, array in known.items()}
-            known |= {name: self._signature.zeros(name, others) for name in missing}
+            known |= {name: self._signature.zeros(name, others, self.pairs[name]) for name in missing}
         return known
 
-    def advance(self, results: Mapping[str, np.ndarray]) -> None:
-        """After a run that succeeded. Nobody may write to the arrays afterwards."""
+    def advance(self, results: Mapping[str, Any]) -> None:
+        """After a run that succeeded, with the `state` of its request. Nobody may write to the tensors afterwards."""
         self._carried = {input: results[output] for input, output in self.pairs.items()}

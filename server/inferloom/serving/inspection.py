@@ -14,7 +14,7 @@ import numpy as np
 
 from inferloom.backends.base import Cancellation, Timing
 from inferloom.errors import FailedPreconditionError
-from inferloom.runtime import Engine
+from inferloom.runtime import Engine, profiling
 from inferloom.runtime.session import LocalSession
 from inferloom.serving.model import Model
 
@@ -58,7 +58,7 @@ async def profile(model: Inspected, feeds: Mapping[str, np.ndarray], runs: int) 
     cancellation = Cancellation()
     with closing(Worker()) as worker:
         try:
-            return await worker.run(model.engine.profile, feeds, runs, cancellation)
+            return await worker.run(profiling.profile, model.engine, feeds, runs, cancellation)
         finally:
             cancellation.cancel()
 

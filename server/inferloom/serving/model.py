@@ -115,7 +115,7 @@ class Model:
         """Plain arrays in and out. `patience` is the most seconds that it may spend in the queue."""
         # A brief request takes less time than handing it to a thread and back.
         is_first = self._queue.is_idle and (start := time.monotonic()) < deadline
-        if is_first and (results := self.engine.run_if_brief(feeds, outputs)):
+        if is_first and (results := self.engine.shortcuts.run(feeds, outputs)):
             self.metrics.record_batch((0.0,), time.monotonic() - start)
             return results
         request = self.engine.request(feeds, outputs)

@@ -61,7 +61,7 @@ class Replays:
             self._replays[form] = self._record(feeds, outputs, write)
 
     def _record(self, feeds: Mapping[str, np.ndarray], outputs: Sequence[str], write: Write) -> _Replay | None:
-        shortcut = self._engine.shortcut(feeds, outputs)
+        shortcut = self._engine.shortcuts.find(feeds, outputs)
         # The bytes of bools and strings need checking.
         if shortcut is None or any(name not in shortcut.inputs or feeds[name].dtype.kind in "bO" for name in feeds):
             return None

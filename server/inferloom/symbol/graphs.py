@@ -8,9 +8,9 @@ import onnx_ir as ir
 
 from inferloom.graph.layers import name_of, tensors_by_name
 from inferloom.ops.mutation import is_write
-from inferloom.passes.base import Context, apply_passes
+from inferloom.passes.base import apply_passes
 from inferloom.passes.composed.annotate import annotate
-from inferloom.passes.composed.base import CONTRACTS, Contract, check_names, check_present
+from inferloom.passes.composed.base import CONTRACTS, ComposedContext, Contract, check_names, check_present
 from inferloom.passes.composed.standardise import standardise
 from inferloom.runtime import Options
 from inferloom.runtime.placement import Preferences, place
@@ -48,7 +48,7 @@ class Graph:
         lists = {key: [conversion.value(entry) for entry in each] for key, each in self.entry_lists.items()}
         names = {key: [name_of(value) for value in values] for key, values in lists.items()}
         attributes = dict(self.attributes)
-        context = Context(attributes=attributes, entries=lists, place=_place)
+        context = ComposedContext(attributes=attributes, entries=lists, place=_place)
         if name in CONTRACTS:
             apply_passes(graph, [name], context)
         else:

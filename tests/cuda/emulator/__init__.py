@@ -54,8 +54,9 @@ class EmulatedMemory(Memory):
         super().__init__(self.bytes.ctypes.data + -self.bytes.ctypes.data % ALIGNMENT, size, None)
         self.buffers = []
 
-    def divide(self, offsets, sizes):
-        self.buffers = [(self.address + at, self.address + at + size) for at, size in zip(offsets, sizes, strict=True)]
+    def divide(self, offsets, sizes, constant):
+        places = enumerate(zip(offsets, sizes, strict=True))
+        self.buffers = [(self.address + at, self.address + at + size, each < constant) for each, (at, size) in places]
         assert self.buffers[-1][1] <= self.address + self.size
         self.bytes[:] = POISON
 
@@ -67,7 +68,7 @@ class EmulatedDevice(Device):
         # So few multiprocessors and blocks that small cases use both sizes of tile, and give blocks several turns.
         super().__init__(number, "emulated", architecture, 4, total_bytes)
         self.most_blocks = 6
-        self.launches = self.replays = 0
+        self.launches = self.replays = self.uploaded = self.downloaded = 0
         self.fault = None
         self._edit, self._optimisation = edit, optimisation
         self._memories, self._pinned = weakref.WeakValueDictionary(), weakref.WeakValueDictionary()
@@ -110,17 +111,14 @@ class EmulatedDevice(Device):
     def copy(self, host, address, is_upload):
         assert id(host.base) in self._pinned and host.flags.c_contiguous
         assert any(each.address <= address <= each.address + each.size - host.nbytes for each in self._live())
+        self.uploaded += host.nbytes * is_upload
+        self.downloaded += host.nbytes * (not is_upload)
         ctypes.memmove(*(address, host.ctypes.data)[:: 1 if is_upload else -1], host.nbytes)
 
     def execute(self, calls):
         if not calls:
             return
-        # All is constant but what follows the tables in their arena.
-        batch = calls[0].arguments[0]
-        live = sorted(
-            (*each, memory.address != batch or each[0] == batch) for memory in self._live() for each in memory.buffers
-        )
-        live = np.array(live, np.uint64)
+        live = np.array(sorted(buffer for memory in self._live() for buffer in memory.buffers), np.uint64)
         with _running:
             self._compile({call.code for call in calls})
         for function, code, grid, arguments in calls:

@@ -5,6 +5,7 @@ import logging
 import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -15,6 +16,7 @@ from inferloom.backends.cache import KernelCache, release_digest
 from inferloom.backends.cpu.abi import ENTRY, Kernel
 from inferloom.backends.cpu.attention import attention_kernel
 from inferloom.backends.cpu.compiler import Library, cached_object, compile_object, toolchain
+from inferloom.backends.cpu.jumps import TARGET, jump_kernel, kept_through
 from inferloom.backends.cpu.loops import loop_kernel, sweep_kernel
 from inferloom.backends.cpu.memory import Memory, Weights
 from inferloom.backends.cpu.methods import BFLOAT16, product_kernels
@@ -25,7 +27,7 @@ from inferloom.backends.cpu.target import Target, host, usable_cores
 from inferloom.backends.cpu.tiles import Tiles
 from inferloom.backends.lowering import Program
 from inferloom.backends.lowering.binding import Address, Argument
-from inferloom.backends.lowering.launches import Attention, Launch, Product, Sweep
+from inferloom.backends.lowering.launches import Attention, Jump, Launch, Product, Sweep
 from inferloom.backends.lowering.terms import BOOL, FLOAT32, Check, Constant, Load, working_type
 from inferloom.backends.lowering.views import Buffer, View
 from inferloom.graph.facts import fact
@@ -40,7 +42,7 @@ _loaded_tiles: dict[Tiles, tuple[Library, View]] = {}
 
 class CpuBackend(Backend):
     name = "cpu"
-    compiles = True
+    compiles = branches = True
 
     def __init__(self, settings: Settings, target: Target | None = None, memory: Memory | None = None) -> None:
         super().__init__(settings)
@@ -72,14 +74,19 @@ class CpuBackend(Backend):
 
     def compile(self, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], progress: Progress) -> Stage:
         program = lowering.lower(nodes, outputs, self._operand_type)
-        compiled = Compiled(Program([], program.inputs, program.outputs))
+        compiled = Compiled(replace(program, launches=[]))
         target = self._target.narrowed() if self._target.throttles and _is_slight(program) else self._target
-        rows = []
+        rows: list[list[Argument | Check]] = []
+        first_steps = []
         for done, launch in enumerate(program.launches):
             progress("compiling", done, len(program.launches))
             *preparing, last = self._kernels(launch, target)
             last.cost = launch.cost
+            if isinstance(launch, Jump) and launch.target <= done:
+                last.row += kept_through([*rows, last.row], launch.target)
+                compiled.has_loops = True
             rows.append([argument for kernel in (*preparing, last) for argument in kernel.row])
+            first_steps.append(len(compiled.calls))
             for kernel in (*preparing, last):
                 name = f"{ENTRY}_{hashlib.sha256(kernel.source.encode()).hexdigest()[:32]}"
                 if name not in compiled.objects:
@@ -87,6 +94,11 @@ class CpuBackend(Backend):
                     compiled.objects[name] = cached_object(source, target, self._cache)
                 compiled.steps.append(Step(self.name, launch.layers, kernel.name))
                 compiled.calls.append(Call(name, [_portable(each) for each in kernel.row], kernel.cost))
+        first_steps.append(len(compiled.calls))
+        for launch, step in zip(program.launches, first_steps, strict=False):
+            if isinstance(launch, Jump):
+                row = compiled.calls[step].row
+                row[row.index(TARGET)] = first_steps[launch.target]
         places = overwritten(program, rows)
         for call in compiled.calls:
             call.row[:] = [_moved(each, places) for each in call.row]
@@ -122,8 +134,10 @@ class CpuBackend(Backend):
     def _load(self, objects: list[bytes]) -> Library:
         return Library(objects, self._target)
 
-    def _kernels(self, launch: Launch | Sweep, target: Target) -> Iterator[Kernel]:
-        if isinstance(launch, Sweep):
+    def _kernels(self, launch: Launch | Sweep | Jump, target: Target) -> Iterator[Kernel]:
+        if isinstance(launch, Jump):
+            yield jump_kernel(launch, target)
+        elif isinstance(launch, Sweep):
             yield sweep_kernel(launch, target)
         elif isinstance(launch.core, Product):
             yield from product_kernels(launch, target, self._weights, self._tile_table)
@@ -165,4 +179,6 @@ def _portable(argument: Argument | Check) -> Argument | Check | Tiles:
     """The argument without what belongs to this process, or to the kernel's making."""
     if isinstance(argument, Address) and isinstance(argument.buffer.key, Tiles):
         return argument.buffer.key
-    return Check(Constant(True, BOOL), argument.layer, argument.message) if isinstance(argument, Check) else argument
+    if isinstance(argument, Check):
+        return Check(Constant(True, BOOL), argument.layer, argument.message, kind=argument.kind)
+    return argument

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from inferloom.backends.lowering import Program
 from inferloom.backends.lowering.binding import Address
-from inferloom.backends.lowering.launches import Launch, Product, Sweep
+from inferloom.backends.lowering.launches import Launch, Product
 from inferloom.backends.lowering.terms import Load, Reduce, load, walk
 from inferloom.backends.lowering.views import Buffer
 
@@ -32,7 +32,7 @@ def overwritten(program: Program, rows: Sequence[Iterable[object]]) -> dict[Buff
     return places
 
 
-def _read_where_it_writes(launch: Launch | Sweep) -> list[Buffer]:
+def _read_where_it_writes(launch: object) -> list[Buffer]:
     if not isinstance(launch, Launch) or not isinstance(product := launch.core, Product) or product.zero_points:
         return []
     terms, written = list(walk(launch.term, product.a)), load(launch.target)

@@ -4,6 +4,9 @@ The thread that calls `run` leads. For a step that is worth sharing it deals the
 a gate, and works through its own range and then the others'. Then it shuts the gate and waits only for the workers that
 got in, so one that is asleep or has lost its core holds nothing up.
 
+Each request has its own next step, which a jump may change. The earliest of them is run, for the requests that are at
+it, so those that branch apart meet again.
+
 Runs take turns at the pool in the order of their arrival. A long one goes to the back of the queue between steps.
 """
 
@@ -22,6 +25,8 @@ SHUT = 1 << 62
 _TASK_WORK, _TURN_WORK = 300_000, 200_000_000
 # A step with less work than this never waits for the pool.
 LEAST_SHARED_WORK = 2 * _TASK_WORK
+# What the least of steps counts as, so that a loop of them gives way too.
+_STEP_WORK = 10_000
 _TASKS_PER_WORKER = 8
 # A spin is 20 to 50 ns. Workers wait longer between the steps of a run than they do for the next run.
 _SPINS_IN_RUN, _SPINS_AFTER_RUN, _SPINS_BEFORE_YIELDING = 40_000, 2_000, 2_000
@@ -56,7 +61,8 @@ class Own(enum.IntEnum):
 def runner_source(target: Target) -> str:
     """`run(pool, steps, step count, tables, request count, threads, scratch)` and `serve(worker)`.
 
-    A step is its kernel's address and the place of its row. `tables` has room for three words a request, and one.
+    A step is its kernel's address and the place of its row. Requests stop before the step that `step count` numbers,
+    and a later call takes them on from there. `tables` has room for three words a request, and one.
     """
     module = Module()
     work = module.function("work", POINTER, I64, POINTER, linkage="internal")
@@ -119,15 +125,18 @@ def _run(code: Function, work: Function, target: Target) -> None:
             _futex(code, target, pool.at(Shared.SERVING), _WAKE, 2**31 - 1)
         spent.value = -1
 
-    for step in code.range(0, step_count):
+    with code.loop() as stepping:
+        stepping.leave_unless((step := _earliest(code, tables, count, step_count)) < step_count)
         kernel, row = steps.at(step * 2).load(POINTER), steps.at(step * 2 + 1).load()
-        units, effort = _gather(code, job, tables, count, row)
+        units, effort = _gather(code, job, tables, count, step, row)
         with code.when(units > 0):
             tasks = code.select(threads > 1, code.minimum(effort // _TASK_WORK, threads * _TASKS_PER_WORKER), 1)
             with code.when(tasks <= 1):
                 job.at(Job.WORKERS).store(1)
                 scratch.store(-1)
                 code.call(kernel, None, job, 0, 1, scratch)
+                with code.when(spent.value >= 0):
+                    spent.value += effort + _STEP_WORK
             with code.when(tasks > 1):
                 with code.when(spent.value < 0):
                     _await_turn(code, target, pool)
@@ -143,15 +152,26 @@ def _run(code: Function, work: Function, target: Target) -> None:
         end_turn()
 
 
-def _gather(code: Function, job: Value, tables: Value, count: Value, row: Value) -> tuple[Value, Value]:
-    """Fill in the job from the requests that have neither failed nor been cancelled. Gives their units and work."""
-    running, starts = job.at(Job.TABLES).load(POINTER), job.at(Job.STARTS).load(POINTER)
-    found, units, effort = code.variable(0), code.variable(0), code.variable(0)
+def _earliest(code: Function, tables: Value, count: Value, end: Value) -> Value:
+    """The next step of any request that has neither failed nor been cancelled, or `end`."""
+    earliest = code.variable(end)
     for number in code.range(0, count):
         table = tables.at(number).load(POINTER)
         with code.when(table.at(Header.CANCELLATION).load(POINTER).atomic_load() > 0):
             table.at(Header.STATUS).claim(CANCELLED)
         with code.when(table.at(Header.STATUS).load().equals(0)):
+            earliest.value = code.minimum(earliest.value, table.at(Header.NEXT_STEP).load())
+    return earliest.value
+
+
+def _gather(code: Function, job: Value, tables: Value, count: Value, step: Value, row: Value) -> tuple[Value, Value]:
+    """Fill in the job from the requests that are at this step, and move them on. Gives their units and work."""
+    running, starts = job.at(Job.TABLES).load(POINTER), job.at(Job.STARTS).load(POINTER)
+    found, units, effort = code.variable(0), code.variable(0), code.variable(0)
+    for number in code.range(0, count):
+        table = tables.at(number).load(POINTER)
+        with code.when(table.at(Header.STATUS).load().equals(0) & table.at(Header.NEXT_STEP).load().equals(step)):
+            table.at(Header.NEXT_STEP).store(step + 1)
             running.at(found.value).store(table)
             starts.at(found.value).store(units.value)
             found.value += 1

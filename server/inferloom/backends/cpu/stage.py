@@ -20,6 +20,7 @@ from inferloom.backends.lowering.binding import Argument
 from inferloom.backends.lowering.stage import Bound, CompiledStage, Header
 from inferloom.backends.lowering.terms import Check
 from inferloom.backends.lowering.views import Buffer
+from inferloom.backends.resident import Resident, Shape, Storage, on_host
 from inferloom.errors import ResourceExhaustedError
 from inferloom.graph import sizes
 from inferloom.graph.sizes import Size
@@ -42,6 +43,7 @@ class Compiled:
     steps: list[Step] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     objects: dict[str, bytes] = field(default_factory=dict)
+    has_loops: bool = False
 
 
 class Resources(NamedTuple):
@@ -51,6 +53,15 @@ class Resources(NamedTuple):
     max_request_bytes: int
     # Kernels are called by their addresses, so their code is kept loaded from here.
     libraries: set[Library]
+
+
+class _HostStorage(Storage):
+    def __init__(self, array: np.ndarray) -> None:
+        super().__init__(array.dtype, array.shape, address_of(array))
+        self._array = array
+
+    def read(self) -> np.ndarray:
+        return self._array
 
 
 class CpuStage(CompiledStage):
@@ -77,12 +88,17 @@ class CpuStage(CompiledStage):
         return list(self._weights.values())
 
     def shortcut(self, frame: Frame, fed: Collection[str]) -> Shortcut | None:
+        if self._compiled.has_loops:
+            return None
         try:
+            self._make_room(frame)
             binding = self._binder.bind(frame.sizes)
         except ResourceExhaustedError:
             return None
         work = [int(binding.values[row + Row.WORK]) for row in self._rows]
-        if not all(0 <= each < LEAST_SHARED_WORK for each in work) or sum(work) > _BRIEF_WORK:
+        units = [int(binding.values[row + Row.UNITS]) for row in self._rows]
+        is_shared = any(each >= LEAST_SHARED_WORK and count > 1 for each, count in zip(work, units, strict=True))
+        if is_shared or min(work, default=0) < 0 or sum(work) > _BRIEF_WORK:
             return None
         given = {name: np.require(frame.tensors[name], requirements="C") for name in self.inputs if name not in fed}
         forms = {name: (frame.tensors[name].shape, frame.tensors[name].dtype) for name in self.inputs if name in fed}
@@ -96,12 +112,12 @@ class CpuStage(CompiledStage):
         table = self._binder.table(binding, list(map(address_of, arrays)))
         table[Header.CANCELLATION] = (never := Cancellation()).address
         launch = self._resources.pool.prepare(self._steps_address, len(self._steps), address_of(table), scratch)
-        status = table.data[Header.STATUS :]
+        words, status, next_step = table.data, int(Header.STATUS), int(Header.NEXT_STEP)
 
         def run() -> bool:
-            status[0] = 0
+            words[status] = words[next_step] = 0
             launch()
-            return not status[0]
+            return not words[status]
 
         return Shortcut(inputs, dict(zip(self.outputs, rest, strict=False)), run, turn, (self, given, never))
 
@@ -113,15 +129,33 @@ class CpuStage(CompiledStage):
         self._weights[id(buffer.constant)] = buffer.constant
         return address_of(buffer.constant)
 
+    def _can_read(self, storage: Storage, frame: Frame) -> bool:
+        return isinstance(storage, _HostStorage)
+
+    def _allocate(self, frame: Frame, dtype: np.dtype, shape: Shape) -> Storage:
+        return _HostStorage(self._resources.memory.result(shape, dtype))
+
+    def _readable(self, frame: Frame, name: str) -> np.ndarray:
+        tensor = frame.tensors[name]
+        if isinstance(tensor, Resident) and (storage := self._storage_of(frame, name)):
+            return storage.read()
+        return self._resources.memory.readable(on_host(tensor))
+
     def _run(self, bound: Bound) -> None:
         pool, memory, threads, *_ = self._resources
         with memory.arena([SCRATCH_BYTES, *(size for _, binding in bound for size in binding.slots)]) as blocks:
             scratch, slots = blocks[0], iter(blocks[1:])
             requests = []
             for frame, binding in bound:
-                inputs = [memory.readable(frame.tensors[name]) for name in self.inputs]
-                outputs = [memory.result(*pair) for pair in zip(binding.shapes, self._types, strict=True)]
-                addresses = [*map(address_of, inputs + outputs), *itertools.islice(slots, len(binding.slots))]
+                inputs = [self._readable(frame, name) for name in self.inputs]
+                results = zip(self.outputs, binding.shapes, self._types, strict=True)
+                outputs: Any = [
+                    frame.tensors.get(name) or memory.result(shape, dtype) for name, shape, dtype in results
+                ]
+                places = [
+                    address_of(each) if isinstance(each, np.ndarray) else each.storage.address for each in outputs
+                ]
+                addresses = [*map(address_of, inputs), *places, *itertools.islice(slots, len(binding.slots))]
                 table = self._binder.table(binding, addresses)
                 table[Header.CANCELLATION] = frame.cancellation.address
                 requests.append((frame, table, inputs, outputs))
@@ -134,9 +168,10 @@ class CpuStage(CompiledStage):
             self._finish(frame, table, outputs)
 
     def _time_steps(self, frame: Frame, tables: list[int], scratch: int) -> None:
+        """The step that jumps back takes the time of all a loop's iterations but the first."""
         assert frame.timings is not None
         for number, (step, call) in enumerate(zip(self.steps, self._compiled.calls, strict=True)):
-            address, start = self._steps_address + number * self._steps.strides[0], time.perf_counter()
-            self._resources.pool.run(address, 1, tables, self._resources.threads, scratch)
+            start = time.perf_counter()
+            self._resources.pool.run(self._steps_address, number + 1, tables, self._resources.threads, scratch)
             seconds = time.perf_counter() - start
             frame.timings.append(Timing(step, seconds, *(sizes.evaluate(each, frame.sizes) for each in call.cost)))

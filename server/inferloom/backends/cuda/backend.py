@@ -18,6 +18,7 @@ from inferloom.backends.cuda.kernels import Family, Kernel, codes_of
 from inferloom.backends.cuda.memory import CONTEXTS_PER_DEVICE, Replicas
 from inferloom.backends.cuda.stage import CudaStage
 from inferloom.backends.cuda.trials import is_trusted, trial_runs
+from inferloom.backends.lowering.launches import Jump
 from inferloom.backends.lowering.terms import FLOAT32
 from inferloom.errors import Error, InvalidArgumentError, UnsupportedError
 
@@ -56,6 +57,7 @@ class CudaBackend(Backend):
         program, chosen = self._lower(nodes, outputs), []
         for done, launch in enumerate(program.launches):
             progress("compiling", done, len(program.launches) + 1)
+            assert not isinstance(launch, Jump)
             chosen += [(launch, kernel) for kernel in selection.kernels_for(launch, self._architecture, self._trusts)]
             chosen[-1][1].cost = launch.cost
         kernels, steps = [], []
@@ -111,7 +113,8 @@ def _open(driver: Driver, numbers: Sequence[int]) -> list[Device]:
 
 
 class _Built(Stage):
-    is_exact = is_on_gpu = True
+    is_exact = True
+    is_on_gpu = True
 
     def __init__(self, program: lowering.Program, steps: list[Step]) -> None:
         self.inputs, self.outputs, self.steps = list(program.inputs), list(program.outputs), steps

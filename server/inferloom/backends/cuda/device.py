@@ -28,8 +28,11 @@ class Memory:
     def __init__(self, address: int, size: int, owner: object) -> None:
         self.address, self.size, self._owner = address, size, owner
 
-    def divide(self, offsets: Sequence[int], sizes: Sequence[int]) -> None:
-        """Says which buffers it holds from now on, to a device that checks accesses. Their contents are undefined."""
+    def divide(self, offsets: Sequence[int], sizes: Sequence[int], constant: int) -> None:
+        """Says which buffers it holds from now on, to a device that checks accesses. Their contents are undefined.
+
+        Kernels only read the first `constant` of them, but for the statuses in tables.
+        """
 
 
 class Call(NamedTuple):

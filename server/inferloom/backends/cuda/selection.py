@@ -13,7 +13,7 @@ from inferloom.backends.cuda.supplied import supplied_kernel, supplied_refusal
 from inferloom.backends.lowering.launches import Attention, Launch, Product, Supplied, Sweep
 
 
-def refusal(launch: Launch | Sweep) -> str | None:
+def refusal(launch: object) -> str | None:
     if isinstance(launch, Sweep):
         return unrendered(term for store in launch.stores for term in (store.target, store.term))
     if not isinstance(launch, Launch):

@@ -2,11 +2,13 @@
 
 arena    | tables | inputs | outputs | intermediates |
 pinned   | tables | inputs | outputs |
+
+A resident input or output has memory of its own, and takes no room in either.
 """
 
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -16,17 +18,19 @@ from inferloom.backends.cuda import staging
 from inferloom.backends.cuda.device import offsets_of
 from inferloom.backends.cuda.kernels import Kernel, Row
 from inferloom.backends.cuda.launching import Launcher, Work
-from inferloom.backends.cuda.memory import Context, Replicas
+from inferloom.backends.cuda.memory import Context, DeviceStorage, Replicas
 from inferloom.backends.lowering import Program
 from inferloom.backends.lowering.binding import Address, Binder, Binding
 from inferloom.backends.lowering.stage import Bound, CompiledStage
 from inferloom.backends.lowering.views import Buffer
+from inferloom.backends.resident import Resident, Shape, Storage, on_host
 from inferloom.errors import CancelledError, Error
 from inferloom.graph.sizes import evaluate
 
 # The grid's axis for requests is rounded up to a power of two, and ends at 65,535.
 _MOST_REQUESTS = 2**15
 _REMEMBERED_LAYOUTS = 256
+_NOTHING = np.empty(0, np.uint8)
 
 
 class _Layout(NamedTuple):
@@ -36,6 +40,8 @@ class _Layout(NamedTuple):
     # One more than the buffers: the last is the room that they take.
     offsets: list[int]
     tables: np.ndarray
+    # 1 for the words that move with the arena.
+    moves: np.ndarray
     work: Work
 
 
@@ -56,7 +62,6 @@ class CudaStage(CompiledStage):
         self._launchers = [Launcher(each, kernels, self._rows, self._words, cache) for each in replicas.devices]
         self._lay_out = _Planner(self._binder, kernels, self._rows, self._words)
         self._lay_out_one = functools.lru_cache(_REMEMBERED_LAYOUTS)(self._lay_out)
-        self._is_address = self._binder.is_address.astype(np.int64)
         constants = {
             start + place: argument.buffer.constant
             for start, kernel in zip(self._rows, kernels, strict=True)
@@ -64,14 +69,14 @@ class CudaStage(CompiledStage):
             if isinstance(argument, Address) and argument.buffer.constant is not None
         }
         # Tables hold only addresses, so the weights are kept alive from here.
-        self._residents = [weights.place(list(constants.values())) for weights in replicas.weights]
+        self._weights = [weights.place(list(constants.values())) for weights in replicas.weights]
         self._weight_addresses = np.zeros((len(replicas.devices), self._words), np.int64)
-        for addresses, residents in zip(self._weight_addresses, self._residents, strict=True):
-            addresses[list(constants)] = [resident.address for resident in residents]
+        for addresses, weights in zip(self._weight_addresses, self._weights, strict=True):
+            addresses[list(constants)] = [weight.address for weight in weights]
 
     @property
     def weights(self) -> list[np.ndarray]:
-        return [resident.outline for resident in self._residents[0]]
+        return [weight.outline for weight in self._weights[0]]
 
     def run_timed(self, frame: Frame) -> None:
         self.run([frame])
@@ -80,35 +85,76 @@ class CudaStage(CompiledStage):
         """Each device has its own copy, whose address is added when a run has chosen one."""
         return 0
 
+    def _replica_of(self, frame: Frame) -> int | None:
+        """The device that has its first resident tensor. A request stays on that one."""
+        for tensor in frame.tensors.values():
+            if isinstance(tensor, Resident) and self._is_own(storage := tensor.storage):
+                return storage.replica
+        return None
+
+    def _is_own(self, storage: Storage | None) -> TypeGuard[DeviceStorage]:
+        return isinstance(storage, DeviceStorage) and storage.replicas is self._replicas
+
+    def _can_read(self, storage: Storage, frame: Frame) -> bool:
+        return self._is_own(storage) and storage.replica == self._replica_of(frame)
+
+    def _allocate(self, frame: Frame, dtype: np.dtype, shape: Shape) -> Storage:
+        return self._replicas.allocate(self._replica_of(frame), dtype, shape)
+
+    def _run_what_fits(self, bound: Bound) -> None:
+        groups: dict[int | None, Bound] = {}
+        for pair in bound:
+            groups.setdefault(self._replica_of(pair[0]) if len(self._launchers) > 1 else None, []).append(pair)
+        for group in groups.values():
+            super()._run_what_fits(group)
+
     def _run(self, bound: Bound) -> None:
         if len(bound) > _MOST_REQUESTS:
             raise MemoryError("the batch has too many requests for one grid")
-        with self._replicas.context() as context:
-            # Once launched, a batch runs to its end.
-            bound = [pair for pair in bound if not _is_withdrawn(pair[0])]
-            try:
-                if bound:
-                    self._run_in(context, bound)
-            except Error as error:
-                for frame, _ in bound:
-                    frame.error = type(error)(str(error))
+        try:
+            # Fetching one from another device takes a context too.
+            inputs = {frame: [self._input(frame, name) for name in self.inputs] for frame, _ in bound}
+            with self._replicas.context(self._replica_of(bound[0][0])) as context:
+                # Once launched, a batch runs to its end.
+                if running := [pair for pair in bound if not _is_withdrawn(pair[0])]:
+                    self._run_in(context, running, [each for frame, _ in running for each in inputs[frame]])
+        except Error as error:
+            for frame, _ in bound:
+                frame.error = frame.error or type(error)(str(error))
 
-    def _run_in(self, context: Context, bound: Bound) -> None:
+    def _input(self, frame: Frame, name: str) -> np.ndarray | Resident:
+        """A resident tensor that is on the frame's device or is to be left there, or else an array."""
+        tensor = frame.tensors[name]
+        is_resident = isinstance(tensor, Resident) and (tensor.storage is None or self._storage_of(frame, name))
+        return tensor if is_resident else on_host(tensor)
+
+    def _outputs(self, frame: Frame, binding: Binding, replica: int) -> Iterator[np.ndarray | Resident]:
+        for name, shape, dtype in zip(self.outputs, binding.shapes, self._types, strict=True):
+            if name in frame.tensors:
+                yield frame.tensors[name]
+            elif name in self.resident or name in frame.carried:
+                yield Resident(dtype, shape, self._replicas.allocate(replica, dtype, shape))
+            else:
+                yield np.empty(shape, dtype)
+
+    def _run_in(self, context: Context, bound: Bound, inputs: list[Any]) -> None:
         count, stream, launcher = len(bound), context.stream, self._launchers[context.replica]
         bindings = tuple([binding for _, binding in bound])
-        inputs = [frame.tensors[name] for frame, _ in bound for name in self.inputs]
-        outputs = [np.empty(*pair) for binding in bindings for pair in zip(binding.shapes, self._types, strict=True)]
-        lay_out = self._lay_out_one if count == 1 else self._lay_out
-        sizes, offsets, relative, work = lay_out(bindings, tuple([array.nbytes for array in inputs]))
-        first_output = 1 + len(inputs)
-        first_slot = first_output + len(outputs)
+        outputs: list[Any] = [each for pair in bound for each in self._outputs(*pair, context.replica)]
+        tensors = inputs + outputs
+        addresses = tuple([self._address(each, context) if isinstance(each, Resident) else None for each in tensors])
+        copied = [each if address is None else _NOTHING for each, address in zip(tensors, addresses, strict=True)]
+        lay_out = self._lay_out_one if count == 1 and not any(addresses) else self._lay_out
+        sizes, offsets, relative, moves, work = lay_out(bindings, tuple([each.nbytes for each in copied]), addresses)
+        first_output, first_slot = 1 + len(inputs), 1 + len(tensors)
         arena, mirror = context.reserve(offsets[-1], offsets[first_slot])
-        arena.divide(offsets[:-1], sizes)
+        arena.divide(offsets[:-1], sizes, 1)
         batch = mirror[: sizes[0]].view(np.int64)
         batch[0], tables = count, batch[1:].reshape(count, self._words)
-        np.add(relative, self._is_address * arena.address + self._weight_addresses[context.replica], tables)
+        np.add(relative, moves * arena.address + self._weight_addresses[context.replica], tables)
         try:
-            staging.upload(stream, arena.address, mirror[: offsets[first_output]], inputs, offsets[1:first_output])
+            uploaded = mirror[: offsets[first_output]]
+            staging.upload(stream, arena.address, uploaded, copied[: len(inputs)], offsets[1:first_output])
             if (timings := (first := bound[0][0]).timings) is None:
                 launcher.launch(stream, arena.address, work)
             else:
@@ -117,22 +163,36 @@ class CudaStage(CompiledStage):
                     timings.append(Timing(step, seconds, *(evaluate(each, first.sizes) for each in cost)))
             if self._checks:
                 stream.download(mirror[: sizes[0]], arena.address)
-            if outputs:
-                start = offsets[first_output]
-                stream.download(mirror[start : offsets[first_slot]], arena.address + start)
+            if wanted := [number for number in range(first_output, first_slot) if sizes[number]]:
+                start, end = offsets[wanted[0]], offsets[wanted[-1]] + sizes[wanted[-1]]
+                stream.download(mirror[start:end], arena.address + start)
         finally:
             stream.wait()
-        staging.collect(mirror[: offsets[first_slot]], outputs, offsets[first_output:first_slot])
+        staging.collect(mirror[: offsets[first_slot]], copied[len(inputs) :], offsets[first_output:first_slot])
         each = len(self.outputs)
         for number, (frame, _) in enumerate(bound):
             self._finish(frame, tables[number], outputs[number * each : (number + 1) * each])
 
+    def _address(self, tensor: Resident, context: Context) -> int:
+        """A tensor that is only on the host is uploaded first."""
+        if tensor.storage is None:
+            storage = self._replicas.allocate(context.replica, tensor.dtype, tensor.shape)
+            if tensor.nbytes:
+                try:
+                    pinned = context.pinned(tensor.nbytes)[: tensor.nbytes]
+                    staging.upload(context.stream, storage.address, pinned, [tensor.array()], [0])
+                finally:
+                    context.stream.wait()
+            tensor.storage = storage
+        return tensor.storage.address
+
 
 class _Planner:
-    """Lays a batch out, given each request's binding and the bytes of all their inputs."""
+    """Lays a batch out, given its bindings, and the bytes or else the address of all its inputs and then outputs."""
 
     def __init__(self, binder: Binder, kernels: Sequence[Kernel], rows: Sequence[int], words: int) -> None:
         self._binder, self._words = binder, words
+        self._is_address = binder.is_address.astype(np.int64)
         self._is_tall = np.array([kernel.is_tall for kernel in kernels], bool)
         self._first_rows = np.array(rows, int)
         self._all_rows = np.array(
@@ -144,16 +204,21 @@ class _Planner:
             int,
         )
 
-    def __call__(self, bindings: Sequence[Binding], inputs: Sequence[int]) -> _Layout:
+    def __call__(self, bindings: Sequence[Binding], copied: Sequence[int], resident: Sequence[int | None]) -> _Layout:
         count = len(bindings)
-        outputs = [size for binding in bindings for size in binding.output_bytes]
-        slots = [size for binding in bindings for size in binding.slots]
-        sizes = [8 * (1 + count * self._words), *inputs, *outputs, *slots]
+        sizes = [8 * (1 + count * self._words), *copied, *(size for binding in bindings for size in binding.slots)]
         offsets = offsets_of(sizes)
-        parts = np.split(np.array(offsets[1:-1], np.int64), [len(inputs), len(inputs) + len(outputs)])
-        tables = self._binder.tables(bindings, np.concatenate([part.reshape(count, -1) for part in parts], 1))
+
+        def by_request(numbers: Sequence[int]) -> np.ndarray:
+            parts = np.split(np.array(numbers, np.int64), [len(copied) - count * len(bindings[0].shapes), len(copied)])
+            return self._binder.spread(np.concatenate([part.reshape(count, -1) for part in parts], 1))
+
+        places = [*resident, *[None] * (len(sizes) - 1 - len(resident))]
+        starts = [offset if place is None else place for offset, place in zip(offsets[1:], places, strict=False)]
+        tables = np.array([binding.values for binding in bindings]) + by_request(starts)
+        moves = by_request([place is None for place in places]) if any(resident) else self._is_address
         tables[1:, self._all_rows + Row.START] = tables[:-1, self._all_rows + Row.UNITS].cumsum(0)
-        return _Layout(sizes, offsets, tables, Work.of(tables[:, self._first_rows + Row.UNITS], self._is_tall))
+        return _Layout(sizes, offsets, tables, moves, Work.of(tables[:, self._first_rows + Row.UNITS], self._is_tall))
 
 
 def _is_withdrawn(frame: Frame) -> bool:

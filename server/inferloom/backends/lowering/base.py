@@ -44,6 +44,8 @@ class Builder(Protocol):
 
     def view(self, value: ir.Value) -> View: ...
 
+    def appended(self, node: ir.Node) -> tuple[View, Size] | None: ...
+
     def stored_type(self, value: ir.Value) -> np.dtype: ...
 
     def operand_type(self, node: ir.Node) -> np.dtype: ...
@@ -72,6 +74,10 @@ class Site:
         value = self._node.inputs[slot]
         assert value is not None
         return self._builder.view(value)
+
+    def appended(self) -> tuple[View, Size] | None:
+        """For a Concat that may append in place: its result, and how much of its first input still has to be copied."""
+        return self._builder.appended(self._node)
 
     def spread(self, slot: int) -> Term:
         """An input, broadcast to the result."""

@@ -41,10 +41,9 @@ Argument = Size | Address | Count
 @dataclass(frozen=True, eq=False)
 class Binding:
     values: np.ndarray
-    # The bytes that each slot of the arena needs, and the shape and the bytes of each output.
+    # The bytes that each slot of the arena needs, and the shape of each output.
     slots: tuple[int, ...]
     shapes: tuple[tuple[int, ...], ...]
-    output_bytes: tuple[int, ...]
     total_bytes: int
 
 
@@ -69,7 +68,7 @@ class Binder:
         varying = {entries[place]: None for place in self._places}
         numbers = {entry: number for number, entry in enumerate(varying)}
         self._varying, self._picks = list(varying), np.array([numbers[entries[place]] for place in self._places], int)
-        everything = [*varying, *(size for each in (*self._slots, *self._shapes) for size in each)]
+        everything = [*varying, *(size for each in (*self._slots, *self._shapes, self._output_bytes) for size in each)]
         self._symbols = tuple(sizes.symbols_of(everything))
         self._remembered = functools.lru_cache(_REMEMBERED)(self._bind)
 
@@ -80,10 +79,9 @@ class Binder:
         """The table for a request whose inputs, outputs and slots are at `addresses`, in that order."""
         return binding.values + np.array([0, *addresses], np.int64).take(self._homes)
 
-    def tables(self, bindings: Sequence[Binding], addresses: np.ndarray) -> np.ndarray:
-        """The same for many requests, each with a row of `addresses`."""
-        homes = np.concatenate([np.zeros((len(bindings), 1), np.int64), addresses], 1)
-        return np.array([binding.values for binding in bindings]) + homes.take(self._homes, 1)
+    def spread(self, addresses: np.ndarray) -> np.ndarray:
+        """What `table` adds to the values, for many requests, each with a row of `addresses`."""
+        return np.concatenate([np.zeros((len(addresses), 1), np.int64), addresses], 1).take(self._homes, 1)
 
     @property
     def is_address(self) -> np.ndarray:
@@ -93,13 +91,12 @@ class Binder:
     def _bind(self, *values: int) -> Binding:
         size = functools.partial(sizes.evaluate, known=dict(zip(self._symbols, values, strict=True)))
         slots = tuple(max(map(size, slot)) for slot in self._slots)
-        output_bytes = tuple(map(size, self._output_bytes))
-        total = sum(slots) + sum(output_bytes)
+        total = sum(slots) + sum(map(size, self._output_bytes))
         if max([total, *map(size, self._counts)]) >= _UNREACHABLE:
             raise ResourceExhaustedError("these shapes need more memory or time than any machine has")
         table = self._fixed.copy()
         table[self._places] = _words([size(entry) for entry in self._varying])[self._picks]
-        return Binding(table, slots, tuple(tuple(map(size, shape)) for shape in self._shapes), output_bytes, total)
+        return Binding(table, slots, tuple(tuple(map(size, shape)) for shape in self._shapes), total)
 
 
 def _bytes(buffer: Buffer) -> Size:

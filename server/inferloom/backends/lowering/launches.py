@@ -142,3 +142,16 @@ class Sweep:
         terms = walk(*(term for store in self.stores for term in (store.target, store.term)))
         buffers = {term.buffer for term in terms if isinstance(term, Load)}
         return 0, sum(buffer.count * buffer.dtype.itemsize for buffer in buffers)
+
+
+@dataclass
+class Jump:
+    """A request for which `condition` holds goes on at the launch numbered `target`."""
+
+    layers: tuple[str, ...]
+    name: str
+    condition: Term
+    target: int
+    # What a loop fills bit by bit. Named before the loop, it shares its memory with nothing inside.
+    holds: Sequence[Buffer] = ()
+    cost: tuple[Size, Size] = (0, 0)

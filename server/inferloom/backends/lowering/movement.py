@@ -64,10 +64,14 @@ def _concat(site: Site) -> View:
     axis = site.call.axis(site.call["axis"], len(site.shape))
     largest = max(parts, key=lambda part: sizes.typical(part.shape[axis]))
     whole = View.dense(site.stored_type, site.shape, largest.order if largest.shape[axis] != 1 else None)
+    lengths = [part.shape[axis] for part in parts]
+    if appended := site.appended():
+        whole, lengths[0] = appended
     window = [Cut(0, size) for size in site.shape]
-    window[axis] = Cut(0, 0)
-    for part in parts:
-        window[axis] = Cut(window[axis].start + window[axis].length, part.shape[axis])
+    start: sizes.Size = 0
+    for part, length in zip(parts, lengths, strict=True):
+        window[axis] = Cut(start, length)
+        start += part.shape[axis]
         site.store(whole.cut(window), load(part), "Concat")
     return whole
 

@@ -6,15 +6,16 @@ light ones and at most one heavy one. Everything else that a group reads is alre
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from inferloom.backends.lowering.base import LOWERINGS, Formula, Kind, Site
-from inferloom.backends.lowering.launches import Core, Launch, Product, Store, Sweep
+from inferloom.backends.lowering.control_flow import lower_control_flow
+from inferloom.backends.lowering.launches import Core, Jump, Launch, Product, Store, Sweep
 from inferloom.backends.lowering.precision import OperandType, narrowed, operand_type_of, stays_exact
-from inferloom.backends.lowering.terms import Constant, SizeOf, Term, load, working_type
+from inferloom.backends.lowering.terms import INDEX, Constant, Position, SizeOf, Term, load, where, working_type
 from inferloom.backends.lowering.views import Buffer, View
 from inferloom.graph import sizes
 from inferloom.graph.facts import dtype_of, fact, input_facts, shape_of
@@ -24,22 +25,46 @@ from inferloom.graph.sizes import Shape, Size
 from inferloom.ops.base import Call, operator_for, qualified_name
 from inferloom.ops.pointwise import PLAIN_TYPES
 from inferloom.passes.base import UNDECIDED
+from inferloom.passes.compile_bodies import BODIES, Body
+from inferloom.passes.fold_sizes import holds_sizes
+from inferloom.passes.mark_growth import APPENDS, GROWS
 
 # These bound the size of a kernel, and the depth to which rendering one recurses.
 _LARGEST_GROUP = 24
 _MOST_OPERANDS = 32
 
 
+class Room(NamedTuple):
+    """An input or output is the first part of its buffer, which is `capacity` long on one axis."""
+
+    axis: int
+    capacity: Size
+
+
+class Append(NamedTuple):
+    """An output starts with the input `source`, and may be in its memory. `copied` is then 0, and else its length."""
+
+    source: str
+    copied: Size
+    shape: Shape
+    dtype: np.dtype
+
+
 @dataclass
 class Program:
-    """Inputs and outputs are dense and in C order, and no two of them share a buffer."""
+    """Inputs and outputs are in C order, and dense unless they have room. No two of them share a buffer."""
 
-    launches: list[Launch | Sweep] = field(default_factory=list)
+    launches: list[Launch | Sweep | Jump] = field(default_factory=list)
     inputs: dict[str, Buffer] = field(default_factory=dict)
     outputs: dict[str, tuple[Buffer, Shape]] = field(default_factory=dict)
+    # Capacities and what is copied are symbols, which a stage sets for each request.
+    rooms: dict[str, Room] = field(default_factory=dict)
+    appends: dict[str, Append] = field(default_factory=dict)
 
 
 def refusal(node: ir.Node, has_cuda: bool = False) -> str | None:
+    if BODIES in node.meta and not has_cuda:
+        return _type_refusal(node)
     call = Call(node)
     lowering = LOWERINGS.get(call.name)
     if lowering is None or (lowering.needs_cuda and not has_cuda):
@@ -48,28 +73,31 @@ def refusal(node: ir.Node, has_cuda: bool = False) -> str | None:
         return f"its kernel for {call.name} does not cover these attributes or this operator set"
     if UNDECIDED in node.meta:
         return str(node.meta[UNDECIDED])
-    for value in (*node.inputs, *node.outputs):
-        if value is not None and value.name and str(fact(value).dtype) not in PLAIN_TYPES:
-            return f"it has no kernels for the type {fact(value).dtype}"
+    if reason := _type_refusal(node):
+        return reason
     if lowering.kind is Kind.POINTWISE and len(node.inputs) > _MOST_OPERANDS:
         return f"it has more than {_MOST_OPERANDS} inputs"
     return lowering.refusal(call, *input_facts(node))
+
+
+def _type_refusal(node: ir.Node) -> str | None:
+    for value in (*node.inputs, *node.outputs):
+        if value is not None and value.name and str(fact(value).dtype) not in PLAIN_TYPES:
+            return f"it has no kernels for the type {fact(value).dtype}"
+    return None
 
 
 def lower(
     nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], operand_type: OperandType = working_type, alignment: int = 1
 ) -> Program:
     """Products are fastest on rows that start at multiples of `alignment` bytes."""
-    builder = _Builder(set(outputs), operand_type, narrowed(nodes, outputs, operand_type), alignment)
-    groups = _groups(nodes, set(outputs))
-    for node in nodes:
-        if node in groups:
-            builder.add(groups[node])
+    builder = _Builder(outputs, operand_type, alignment)
+    builder.add_all(nodes, outputs)
     return builder.finish(outputs)
 
 
 def _kind(node: ir.Node) -> Kind:
-    return LOWERINGS[qualified_name(node)].kind
+    return Kind.WHOLE if BODIES in node.meta else LOWERINGS[qualified_name(node)].kind
 
 
 def _wanted(node: ir.Node) -> list[ir.Value]:
@@ -101,26 +129,65 @@ def _groups(nodes: Sequence[ir.Node], outputs: set[ir.Value]) -> dict[ir.Node, l
     return groups
 
 
+def _with_room(value: ir.Value) -> tuple[View, Room]:
+    shape, room = shape_of(value), Room(value.meta[GROWS], sizes.symbol())
+    roomy = (*shape[: room.axis], room.capacity, *shape[room.axis + 1 :])
+    return replace(View.dense(dtype_of(value), roomy), shape=shape), room
+
+
 class _Builder:
-    def __init__(
-        self, outputs: set[ir.Value], operand_type: OperandType, narrow: dict[ir.Value, np.dtype], alignment: int
-    ) -> None:
+    def __init__(self, outputs: Sequence[ir.Value], operand_type: OperandType, alignment: int) -> None:
         self.alignment, self._is_exact = alignment, False
         self._program = Program()
-        self._outputs, self._operand_type, self._narrow = outputs, operand_type, narrow
+        self._outputs, self._operand_type = set(outputs), operand_type
+        self._narrow: dict[ir.Value, np.dtype] = {}
         self._views: dict[ir.Value, View] = {}
+        # For the inputs of subgraphs that stand for outer tensors, and for the results that are appended to.
+        self._outer: dict[ir.Value, ir.Value] = {}
+        self._appended: dict[Buffer, tuple[Room, Append]] = {}
         # The layers being lowered, and before them those that needed no launch and are credited to the next.
         self._layers: list[str] = []
         self._uncredited: list[str] = []
+        # Those of the Ifs and loops round them.
+        self._enclosing: list[str] = []
+        self._inner_sizes: set[ir.Value] = set()
+
+    @property
+    def position(self) -> int:
+        return len(self._program.launches)
 
     def view(self, value: ir.Value) -> View:
+        if value in self._outer:
+            return self.view(self._outer[value])
+        if value in self._inner_sizes:
+            return self._stored_sizes(value)
         if value not in self._views:
             if (array := fact(value).constant) is not None:
                 self._views[value] = View.of(array, Identity(array))
-            else:
-                self._views[value] = View.dense(dtype_of(value), shape_of(value))
-                self._program.inputs[name_of(value)] = self._views[value].buffer
+                return self._views[value]
+            self._views[value] = View.dense(dtype_of(value), shape_of(value))
+            if GROWS in value.meta:
+                self._views[value], self._program.rooms[name_of(value)] = _with_room(value)
+            self._program.inputs[name_of(value)] = self._views[value].buffer
         return self._views[value]
+
+    def _stored_sizes(self, value: ir.Value) -> View:
+        """Anew for each reader, since the last one may have been in a branch that is not taken."""
+        elements: Any = fact(value).sizes
+        term: Term = Constant(0, INDEX)
+        for index, size in enumerate(elements.flat):
+            term = where(Position(0).equals(index), SizeOf(size), term)
+        flat = self.store(View.dense(dtype_of(value), (elements.size,)), term.to(dtype_of(value)), "sizes")
+        return replace(View.dense(flat.dtype, shape_of(value)), buffer=flat.buffer)
+
+    def appended(self, node: ir.Node) -> tuple[View, Size] | None:
+        first: Any = node.inputs[0]
+        if APPENDS not in node.meta or not self._outputs.intersection(node.meta[APPENDS]):
+            return None
+        value = node.outputs[0]
+        (view, room), copied = _with_room(value), sizes.symbol()
+        self._appended[view.buffer] = room, Append(name_of(first), copied, view.shape, view.dtype)
+        return view, copied
 
     def stored_type(self, value: ir.Value) -> np.dtype:
         return self._narrow.get(value, dtype_of(value))
@@ -139,16 +206,40 @@ class _Builder:
         if 0 not in (*lines.values(), *steps.values()):
             self._program.launches.append(Sweep(self._credit(), name, lines, steps, stores))
 
+    def jump(self, condition: Term, name: str, target: int = -1) -> Jump:
+        self._program.launches.append(jump := Jump(self._credit(), name, condition, target))
+        return jump
+
+    def body(self, node: ir.Node, body: Body, inputs: Sequence[View]) -> list[View]:
+        graph, layers, enclosing = body.graph, self._layers, self._enclosing
+        self._views |= zip(graph.inputs, inputs, strict=False)
+        captured: Any = [node.inputs[slot] for slot in body.captured]
+        self._outer |= zip(graph.inputs[len(inputs) :], captured, strict=True)
+        self._inner_sizes |= {each.outputs[0] for each in graph if holds_sizes(each)}
+        self._enclosing = layers
+        self.add_all([each for each in graph if not holds_sizes(each)], graph.outputs)
+        self._layers, self._enclosing = layers, enclosing
+        return [self.view(value) for value in graph.outputs]
+
+    def add_all(self, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> None:
+        self._narrow |= narrowed(nodes, outputs, self._operand_type)
+        groups = _groups(nodes, set(outputs))
+        for node in nodes:
+            if node in groups:
+                self._add(groups[node])
+
     def _credit(self) -> tuple[str, ...]:
         layers, self._uncredited = tuple(dict.fromkeys(self._uncredited + self._layers)), []
         return layers
 
-    def add(self, group: list[ir.Node]) -> None:
+    def _add(self, group: list[ir.Node]) -> None:
         last, before = group[-1], len(self._program.launches)
-        self._layers = [name for node in group for name in layers_of(node)]
+        self._layers = [*self._enclosing, *(name for node in group for name in layers_of(node))]
         self._is_exact = any(map(stays_exact, group))
         results: Any
-        if _kind(last) is Kind.POINTWISE:
+        if BODIES in last.meta:
+            results = lower_control_flow(last, self)
+        elif _kind(last) is Kind.POINTWISE:
             results = [self._fused(group)]
         else:
             results = LOWERINGS[qualified_name(last)].function(Site(last, self))
@@ -167,7 +258,9 @@ class _Builder:
         taken = set(program.inputs.values())
         for value in outputs:
             view, dtype = self._views[value], dtype_of(value)
-            if view.buffer in taken or view.buffer.constant is not None or not view.is_whole or view.dtype != dtype:
+            if GROWS in value.meta and view.buffer in self._appended:
+                program.rooms[name_of(value)], program.appends[name_of(value)] = self._appended.pop(view.buffer)
+            elif view.buffer in taken or view.buffer.constant is not None or not view.is_whole or view.dtype != dtype:
                 self._layers = list(layers_of(value.producer()))  # type: ignore[arg-type]
                 view = self.store(View.dense(dtype, view.shape), load(view), "copy")
             taken.add(view.buffer)

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from inferloom.backends.lowering.views import Buffer, View
+from inferloom.errors import Error, InvalidArgumentError
 from inferloom.graph.sizes import Size
 
 BOOL, INT32, INDEX, FLOAT32, FLOAT64 = (np.dtype(name) for name in ("bool", "int32", "int64", "float32", "float64"))
@@ -154,9 +155,11 @@ class Reduce(Term):
 class Check(Term):
     """The value of `condition`. Where that is false the request fails with `message`, filled with `details`."""
 
-    def __init__(self, condition: Term, layer: str, message: str, *details: Term) -> None:
+    def __init__(
+        self, condition: Term, layer: str, message: str, *details: Term, kind: type[Error] = InvalidArgumentError
+    ) -> None:
         super().__init__(BOOL, [condition, *details])
-        self.layer, self.message = layer, message
+        self.layer, self.message, self.kind = layer, message, kind
 
 
 def apply(function: str, *operands: Any) -> Term:

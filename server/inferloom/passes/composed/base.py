@@ -1,8 +1,9 @@
 """What a pass needs from a graph's attributes and what it leaves there."""
 
 import functools
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, cast
 
 import onnx_ir as ir
 
@@ -12,6 +13,20 @@ from inferloom.graph.marks import set_notes, set_versions, versions_of
 from inferloom.ops.catalogue import OPSET
 from inferloom.passes.base import PASSES, Context, Pass
 from inferloom_client.symbol_text import JSON_TYPES
+
+
+@dataclass
+class ComposedContext(Context):
+    """For the passes that users apply to a composed graph."""
+
+    # The graph's attributes: values that JSON holds, and lists of tensors.
+    attributes: dict[str, Any] = field(default_factory=dict)
+    entries: dict[str, list[ir.Value]] = field(default_factory=dict)
+    # The back end that loading would give each node, from those named.
+    place: Callable[[ir.Graph, Sequence[str]], Mapping[ir.Node, str]] = lambda graph, backends: {}
+
+
+ComposedPass = Callable[[ir.Graph, ComposedContext], object]
 
 
 class Contract(NamedTuple):
@@ -25,10 +40,10 @@ class Contract(NamedTuple):
 CONTRACTS: dict[str, Contract] = {}
 
 
-def composed_pass(name: str, **contract: Any) -> Callable[[Pass], Pass]:
-    def register(function: Pass) -> Pass:
+def composed_pass(name: str, **contract: Any) -> Callable[[ComposedPass], ComposedPass]:
+    def register(function: ComposedPass) -> ComposedPass:
         CONTRACTS[name] = Contract(**contract)
-        return PASSES.add(name, function)
+        return PASSES.add(name, cast(Pass, function))
 
     return register
 
@@ -49,7 +64,7 @@ def check_present(name: str, key: str, present: Collection[str]) -> None:
         raise FailedPreconditionError(f"{name} needs the graph attribute {key!r}; {advice}")
 
 
-def option(context: Context, key: str, type_name: str, default: Any = None) -> Any:
+def option(context: ComposedContext, key: str, type_name: str, default: Any = None) -> Any:
     if key not in context.attributes:
         if default is None:
             raise InvalidArgumentError(f"the graph attribute {key!r} must be a {type_name}")
@@ -59,7 +74,7 @@ def option(context: Context, key: str, type_name: str, default: Any = None) -> A
     return value
 
 
-def listed(context: Context, key: str, count: int, things: str) -> list[Any]:
+def listed(context: ComposedContext, key: str, count: int, things: str) -> list[Any]:
     """An attribute with one item for each node or each entry."""
     if len(items := option(context, key, "list")) != count:
         raise InvalidArgumentError(f"the graph attribute {key!r} has {len(items)} items, for {count} {things}")

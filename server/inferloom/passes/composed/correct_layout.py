@@ -13,8 +13,7 @@ from inferloom.graph.ordering import Member, Ordered, entries_of
 from inferloom.graph.variables import dimensions_of
 from inferloom.ops.base import OPERATORS, qualified_name
 from inferloom.ops.mutation import is_write
-from inferloom.passes.base import Context
-from inferloom.passes.composed.base import Adapters, composed_pass
+from inferloom.passes.composed.base import Adapters, ComposedContext, composed_pass
 
 # ONNX's order: batch or filters, channels, then space.
 _AXES = "NOCIDHW"
@@ -23,7 +22,7 @@ _KEEPING = ("Conv", "Pool", "Normalization", "Softmax", "Resize", "Pad", "Concat
 
 
 @composed_pass("CorrectLayout", provides=("layout",))
-def correct_layout(graph: ir.Graph, context: Context) -> None:
+def correct_layout(graph: ir.Graph, context: ComposedContext) -> None:
     layouts: dict[ir.Value, str] = {}
     adapters = Adapters(graph)
     for member in Ordered(graph).members:

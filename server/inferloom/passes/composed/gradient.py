@@ -18,13 +18,12 @@ from inferloom.ops.base import DependsOnDataError, qualified_name, widened
 from inferloom.ops.emit import Emitter, Expression
 from inferloom.ops.gradients import GRADIENTS, Site
 from inferloom.ops.mutation import Writes
-from inferloom.passes.base import Context
 from inferloom.passes.composed.annotate import annotate
-from inferloom.passes.composed.base import composed_pass
+from inferloom.passes.composed.base import ComposedContext, composed_pass
 
 
 @composed_pass("Gradient", needs=("grad_ys", "grad_xs"))
-def gradient(graph: ir.Graph, context: Context) -> None:
+def gradient(graph: ir.Graph, context: ComposedContext) -> None:
     if not {"grad_ys", "grad_xs"} <= context.entries.keys():
         raise InvalidArgumentError("grad_ys and grad_xs are lists of entries, not JSON")
     names = {key: [value.name for value in values] for key, values in context.entries.items()}

@@ -12,14 +12,13 @@ from inferloom.graph.facts import fact
 from inferloom.graph.layers import tensors_by_name
 from inferloom.graph.ordering import Ordered
 from inferloom.graph.variables import declared_dtype, dimensions_of
-from inferloom.passes.base import Context
 from inferloom.passes.composed.annotate import annotate
-from inferloom.passes.composed.base import analysis
+from inferloom.passes.composed.base import ComposedContext, analysis
 from inferloom_client.descriptors import type_name
 
 
 @analysis("InferShape", provides=("shape", "shape_num_unknown_nodes"))
-def infer_shape(graph: ir.Graph, context: Context) -> None:
+def infer_shape(graph: ir.Graph, context: ComposedContext) -> None:
     entries = _annotated(graph, context, guesses=True)
     shapes = [None if (shape := fact(value).shape) is None else list(map(_shown, shape)) for value in entries]
     context.attributes["shape"] = shapes
@@ -27,7 +26,7 @@ def infer_shape(graph: ir.Graph, context: Context) -> None:
 
 
 @analysis("InferType", provides=("dtype", "dtype_num_unknown_nodes"))
-def infer_type(graph: ir.Graph, context: Context) -> None:
+def infer_type(graph: ir.Graph, context: ComposedContext) -> None:
     entries = _annotated(graph, context, guesses=False)
     types = [None if (dtype := fact(value).dtype) is None else type_name(dtype) for value in entries]
     context.attributes["dtype"] = types
@@ -40,7 +39,7 @@ def _shown(size: sizes.Size) -> int | str | None:
     return str(size) if all(symbol.name for symbol in sizes.symbols_of([size])) else None
 
 
-def _annotated(graph: ir.Graph, context: Context, guesses: bool) -> list[ir.Value]:
+def _annotated(graph: ir.Graph, context: ComposedContext, guesses: bool) -> list[ir.Value]:
     ordered = Ordered(graph)
     for value, shape in _given(ordered, context, "shape_inputs", to_dimensions):
         value.shape = ir.Shape(_merged(value, shape))
@@ -54,7 +53,9 @@ def _annotated(graph: ir.Graph, context: Context, guesses: bool) -> list[ir.Valu
     return [tensors.get(name, value) for name, value in zip(names, ordered.entries, strict=True)]
 
 
-def _given(ordered: Ordered, context: Context, key: str, parse: Callable[[Any], Any]) -> list[tuple[ir.Value, Any]]:
+def _given(
+    ordered: Ordered, context: ComposedContext, key: str, parse: Callable[[Any], Any]
+) -> list[tuple[ir.Value, Any]]:
     """An attribute that speaks of variables: by name, or as a list in their order with null for no word."""
     given, variables = context.attributes.get(key, {}), {value.name: value for value in ordered.variables}
     if isinstance(given, list) and len(given) <= len(variables):

@@ -22,14 +22,13 @@ from inferloom.graph.ordering import Member, entries_of
 from inferloom.graph.variables import check_fits, fill_graph, make_variable
 from inferloom.ops.catalogue import Signature, find_operator
 from inferloom.ops.mutation import Writes, is_write
-from inferloom.passes.base import Context
-from inferloom.passes.composed.base import composed_pass, option
+from inferloom.passes.composed.base import ComposedContext, composed_pass, option
 
 _REQUIRED = object()
 
 
 @composed_pass("LoadJSON", needs=("json",))
-def load_json(graph: ir.Graph, context: Context) -> None:
+def load_json(graph: ir.Graph, context: ComposedContext) -> None:
     with _reading(""):
         saved = parse_json(option(context, "json", "str").removeprefix("\ufeff"))
         members: list[Member] = []

@@ -11,16 +11,15 @@ from inferloom.graph.layers import label
 from inferloom.graph.marks import notes_of
 from inferloom.graph.ordering import Member, Ordered, member_of
 from inferloom.ops.mutation import is_write
-from inferloom.passes.base import Context
 from inferloom.passes.composed.annotate import annotate
-from inferloom.passes.composed.base import Adapters, composed_pass, option
+from inferloom.passes.composed.base import Adapters, ComposedContext, composed_pass, option
 
 # On a copy: the device that it copies to.
 _COPY = "copy_to"
 
 
 @composed_pass("PlaceDevice", provides=("device",))
-def place_device(graph: ir.Graph, context: Context) -> None:
+def place_device(graph: ir.Graph, context: ComposedContext) -> None:
     ordered = Ordered(graph)
     devices = _marked(ordered, context)
     if backends := option(context, "backends", "list_str", []):
@@ -57,7 +56,7 @@ def _sources(node: ir.Node) -> list[Member]:
     return [member_of(value) for value in node.inputs if value is not None]
 
 
-def _marked(ordered: Ordered, context: Context) -> dict[Member, str]:
+def _marked(ordered: Ordered, context: ComposedContext) -> dict[Member, str]:
     key, groups = (
         option(context, "device_group_attr_key", "str", "device"),
         option(context, "device_assign_map", "dict", {}),

@@ -9,8 +9,7 @@ from inferloom.errors import InvalidArgumentError
 from inferloom.graph.attribute_text import parse_dtype, to_dimensions
 from inferloom.graph.liveness import share_slots
 from inferloom.graph.ordering import Ordered
-from inferloom.passes.base import Context
-from inferloom.passes.composed.base import analysis, listed
+from inferloom.passes.composed.base import ComposedContext, analysis, listed
 
 # A variable is stored by its owner. A result whose size is not known gets storage when it is computed.
 EXTERNAL, DYNAMIC = -1, -2
@@ -21,7 +20,7 @@ EXTERNAL, DYNAMIC = -1, -2
     needs=("shape", "dtype"),
     provides=("storage_id", "storage_bytes", "storage_allocated_bytes", "storage_num_not_allocated"),
 )
-def plan_memory(graph: ir.Graph, context: Context) -> None:
+def plan_memory(graph: ir.Graph, context: ComposedContext) -> None:
     ordered = Ordered(graph)
     shapes, types = (listed(context, key, len(ordered.entries), "entries") for key in ("shape", "dtype"))
     needed: dict[ir.Value, int] = {}

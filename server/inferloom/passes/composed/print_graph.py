@@ -8,15 +8,14 @@ from inferloom.graph.marks import notes_of, versions_of
 from inferloom.graph.ordering import Member, Ordered, entries_of
 from inferloom.graph.variables import declaration_text, declared_dtype, dimensions_of
 from inferloom.ops.base import qualified_name
-from inferloom.passes.base import Context
-from inferloom.passes.composed.base import analysis, check_present, listed, option
+from inferloom.passes.composed.base import ComposedContext, analysis, check_present, listed, option
 from inferloom_client.symbol_text import to_text
 
 _LONGEST = 80
 
 
 @analysis("PrintGraphIR", provides=("graphir",))
-def print_graph(graph: ir.Graph, context: Context) -> None:
+def print_graph(graph: ir.Graph, context: ComposedContext) -> None:
     ordered = Ordered(graph)
     joined: dict[Member, list[str]] = {}
     for things, members in (("node", ordered.members), ("entry", ordered.entries)):

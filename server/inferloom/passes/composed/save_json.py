@@ -12,13 +12,12 @@ from inferloom.graph.ordering import Member, Ordered, entries_of, member_of
 from inferloom.graph.variables import OPTIONAL, declaration_text, declared_dtype, dimensions_of
 from inferloom.graph.weights import to_numpy
 from inferloom.ops.catalogue import signature_of
-from inferloom.passes.base import Context
-from inferloom.passes.composed.base import analysis
+from inferloom.passes.composed.base import ComposedContext, analysis
 from inferloom_client.symbol_text import to_text, with_type
 
 
 @analysis("SaveJSON", provides=("json",))
-def save_json(graph: ir.Graph, context: Context) -> None:
+def save_json(graph: ir.Graph, context: ComposedContext) -> None:
     ordered = Ordered(graph)
     rows = [0]
     for member in ordered.members:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from inferloom.backends.base import Frame
+from inferloom.backends.resident import Resident, on_host
 from inferloom.errors import Error, InvalidArgumentError
 from inferloom.graph import sizes
 from inferloom.graph.facts import Fact, Guard, explain
@@ -18,7 +19,7 @@ class UncoveredError(Error):
     """The request may be valid, but an optimised plan assumed something that does not hold for it."""
 
 
-class Checkpoint:
+class ShapeGuard:
     """Takes from `waiting` the guards that it can decide, and adds to `defined` the symbols that it learns."""
 
     def __init__(self, tensors: Sequence[tuple[str, Fact]], defined: set[Atom], waiting: list[Guard]) -> None:
@@ -44,15 +45,18 @@ class Checkpoint:
 
     def apply(self, frame: Frame) -> None:
         known = frame.sizes
-        if not all(_learn(expected, frame.tensors[name], known) for name, expected in self._tensors):
-            frame.error = UncoveredError()
-        elif self._symbols and (guard := self._broken(*[known[symbol] for symbol in self._symbols])):
-            frame.error = _error(guard, known)
+        try:
+            if not all(learn(expected, frame.tensors[name], known) for name, expected in self._tensors):
+                frame.error = UncoveredError()
+            elif self._symbols and (guard := self._broken(*[known[symbol] for symbol in self._symbols])):
+                frame.error = _error(guard, known)
+        except (Error, MemoryError) as error:  # Elements could not be fetched from their device.
+            frame.fail(error)
 
 
-def _learn(expected: Fact, array: object, known: Known) -> bool:
-    """Whether `array` is what the plan was built for."""
-    if not isinstance(array, np.ndarray) or array.dtype != expected.dtype:
+def learn(expected: Fact, array: object, known: Known) -> bool:
+    """Adds its sizes to `known`, and says whether `array` is what the plan was built for."""
+    if not isinstance(array, np.ndarray | Resident) or array.dtype != expected.dtype:
         return False
     if expected.shape is None:
         return True
@@ -60,7 +64,7 @@ def _learn(expected: Fact, array: object, known: Known) -> bool:
         return False
     pairs = list(zip(expected.shape, array.shape, strict=True))
     if expected.is_read and expected.sizes is not None and array.size == expected.sizes.size:
-        pairs += zip(expected.sizes.flat, array.ravel().tolist(), strict=True)
+        pairs += zip(expected.sizes.flat, on_host(array).ravel().tolist(), strict=True)
     for size, actual in pairs:
         symbol = None if isinstance(size, int) else sizes.as_symbol(size)
         if (known.setdefault(symbol, actual) if symbol else sizes.evaluate(size, known)) != actual:

@@ -1,0 +1,132 @@
+"""The plans of one network: the main one, which is built at load, and variants that are built on demand."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from inferloom.backends.base import Progress
+from inferloom.backends.resident import on_host
+from inferloom.errors import Error
+from inferloom.graph.reader import UserModel
+from inferloom.passes.extend import depends_on_plugins
+from inferloom.passes.selectors import find_selection
+from inferloom.passes.specialise import specialise
+from inferloom.runtime.options import Options
+from inferloom.runtime.placement import Preferences
+from inferloom.runtime.plan import Plan, unreported
+from inferloom.runtime.requests import PlanKey
+from inferloom.runtime.routes import Route
+from inferloom.runtime.signature import Signature
+from inferloom.runtime.stored_plans import StoredPlan
+
+_MOST_VARIANTS, _MOST_ROUTES, _REMEMBERED_FORMS = 8, 8, 1024
+# A smaller network is built about as fast as it is read.
+_FEWEST_STORED_LAYERS = 16
+
+
+class Plans:
+    """Thread-safe. A variant is for another key, or for one route through the Ifs that requests decide.
+
+    Routes are never dropped, so a request always gets the same plan. Those that find no room take the main one.
+    """
+
+    def __init__(
+        self, user: UserModel, signature: Signature, preferences: Preferences, options: Options, progress: Progress
+    ) -> None:
+        self._user, self._preferences = user, preferences
+        self._variants: OrderedDict[PlanKey, Plan] = OrderedDict()
+        self._routes: list[tuple[Route, Plan]] = []
+        self._routed: dict[Hashable, Plan] = {}
+        self._finding = threading.Lock()
+        # Held while a plan is built. Nothing that already has its plan waits for it.
+        self.building = threading.Lock()
+        compiles = any(backend.compiles for backend in preferences)
+        placement = tuple(backend.name for backend in preferences) if compiles else None
+        self.key = PlanKey(signature.outputs, frozenset(), options.precision, placement)
+        self.selection = find_selection(user.model.graph)
+        self.has_routes = compiles and bool(self.selection.layers)
+
+        stored = self._storage(options)
+        if (found := stored.read() if stored else None) is None:
+            found = self._build(self.key, progress), signature.describe({}, {})
+            if stored:
+                stored.write(found)
+            user.snapshot.release_pages()
+        self.main: Plan = found[0]
+        self.description = found[1]
+
+    @property
+    def weight_bytes(self) -> int:
+        plans = [self.main, *list(self._variants.values()), *(plan for _, plan in self._routes)]
+        return sum({id(array): array.nbytes for plan in plans for array in plan.weights}.values())
+
+    def form_of(self, feeds: Mapping[str, Any]) -> tuple[Hashable, ...]:
+        """All of some inputs that the choice of a plan, and its sizes at the start, depend on."""
+        form: list[Hashable] = [(name, array.dtype, array.shape) for name, array in feeds.items()]
+        for name in self.selection.selectors:
+            form.append(name in feeds and on_host(feeds[name]).tobytes())
+        return tuple(form)
+
+    def find(self, key: PlanKey, feeds: Mapping[str, Any]) -> Plan | None:
+        """None if it is still to be built."""
+        if key == self.key:
+            return self._find_route(feeds) if self.has_routes else self.main
+        with self._finding:
+            if key in self._variants:
+                self._variants.move_to_end(key)
+            return self._variants.get(key)
+
+    def get(self, key: PlanKey, feeds: Mapping[str, Any]) -> Plan:
+        if plan := self.find(key, feeds):
+            return plan
+        with self.building:
+            if plan := self.find(key, feeds):
+                return plan
+            if key == self.key:
+                return self._add_route(feeds)
+            plan = self._build(key, unreported)
+            with self._finding:
+                self._variants[key] = plan
+                if len(self._variants) > _MOST_VARIANTS:
+                    self._variants.popitem(last=False)
+            return plan
+
+    def _find_route(self, feeds: Mapping[str, Any]) -> Plan | None:
+        if plan := self._routed.get(form := self.form_of(feeds)):
+            return plan
+        routes = self._routes[:]
+        plan = next((plan for route, plan in routes if route.is_taken_by(feeds)), None)
+        if plan := plan or (self.main if len(routes) >= _MOST_ROUTES else None):
+            if len(self._routed) >= _REMEMBERED_FORMS:
+                self._routed.clear()
+            self._routed[form] = plan
+        return plan
+
+    def _add_route(self, feeds: Mapping[str, Any]) -> Plan:
+        """If its branches cannot be built alone, the main plan takes it, and tells each request what is wrong."""
+        route = Route(specialise(self._user.model, self.key.outputs, ()), self._preferences, self.selection, feeds)
+        try:
+            plan = self._build(self.key, unreported, feeds) if route.decides_any else self.main
+        except Error:
+            plan = self.main
+        self._routes.append((route, plan))
+        return plan
+
+    def _storage(self, options: Options) -> StoredPlan | None:
+        user, fingerprints = self._user, [backend.fingerprint for backend in self._preferences]
+        # Nothing tells whether a plugin has changed since a plan was stored.
+        may_store = len(user.model.graph) >= _FEWEST_STORED_LAYERS and not depends_on_plugins(user.model)
+        if not (user.digest and None not in fingerprints and may_store):
+            return None
+        limits = (options.request_bytes, options.max_loop_iterations)
+        choices = (options.precision, limits, options.hints, options.pins, options.disabled_rules)
+        recipe = ascii((user.digest, fingerprints, choices))
+        return StoredPlan(options.cache_folder, recipe, user.snapshot.arrays, self._preferences)
+
+    def _build(self, key: PlanKey, progress: Progress, example: Mapping[str, Any] | None = None) -> Plan:
+        graph, optimise = specialise(self._user.model, key.outputs, key.supplied), key.placement is not None
+        backends = self._preferences if optimise else self._preferences.plain()
+        plan = Plan(graph, backends, optimise, progress, self.selection, example)
+        self._user.snapshot.release_pages()
+        return plan
