@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from inferloom.backends.cache import KernelCache
-from inferloom.backends.cuda.device import Call, offsets_of
+from inferloom.backends.cuda.device import KernelLaunch, offsets_of
 from inferloom.backends.cuda.kernels import Unit, kernel_arguments, kernel_code
 from inferloom.backends.cuda.tiles import TILES
 
@@ -35,7 +35,7 @@ def run_warp(driver, tmp_path):
         memory.divide([0], [2 * BYTES], 0)
         host[:], host[: given.nbytes] = 0, given.reshape(-1).view(np.uint8)
         stream.upload(address, host[:])
-        stream.launch([Call(function, code, (1, 1, 1), kernel_arguments(address, 0, 0, 0))])
+        stream.launch([KernelLaunch(function, code, (1, 1, 1), kernel_arguments(address, 0, 0, 0))])
         stream.download(host[:], address)
         stream.wait()
         return host[BYTES:].copy().view(dtype)

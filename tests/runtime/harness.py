@@ -23,11 +23,11 @@ TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.
 def load_with(model, create, **options):
     """`create` makes the preferred back end from its settings. The reference takes what that refuses."""
 
-    class Given(Options):
+    class Chosen(Options):
         def create_backends(self):
             return [create(self.settings), ReferenceBackend(self.settings)]
 
-    return inferloom.Network(Engine(model, Given(**options)))
+    return inferloom.Network(Engine(model, Chosen(**options)))
 
 
 def on_cpu(target, throttles=False):

@@ -1,4 +1,4 @@
-"""The attention kernel. Scores exist only for a few queries and one block of keys at a time.
+"""Flash attention. Scores exist only for a few queries and one block of keys at a time.
 
 for each block of one head's queries            bands of queries are shared out between tasks
     for each block of keys
@@ -7,7 +7,7 @@ for each block of one head's queries            bands of queries are shared out 
             scores = queries . keys, scaled and masked
             weights = exp(scores - the row's largest score so far)
             sums = sums, rescaled if that grew, + weights . values
-    the launch's term of sums / total weight, and the store
+    the epilogue on sums / total weight, and the store
 
 The maxima and totals of a band's queries come from one reduction that transposes as it goes, and not from a slow one
 across the lanes for each query.
@@ -21,8 +21,8 @@ from inferloom.backends.cpu.abi import Generator, Kernel, Request
 from inferloom.backends.cpu.builder import BYTE, F32, I64, Value, divide_up
 from inferloom.backends.cpu.elements import Place
 from inferloom.backends.cpu.functions import exp2_of_negative, stored_type, unpacked
+from inferloom.backends.cpu.microkernels import LINE_BYTES, WORD, Method, Operands, Tiles, row_tiles
 from inferloom.backends.cpu.target import Target
-from inferloom.backends.cpu.tiles import LINE_BYTES, WORD, Method, Operands, Tiles, row_tiles
 from inferloom.backends.lowering.binding import Address
 from inferloom.backends.lowering.launches import Attention, Launch
 from inferloom.backends.lowering.terms import FLOAT32, INDEX, Load, load
@@ -50,7 +50,7 @@ class _Attention(Generator):
         self._query, self._lanes, self._vector = len(self._batch), self._tiles.lanes, F32.by(self._tiles.lanes)
         # Pairs of bfloat16 are moved and multiplied as words.
         self._in_words = self._core.q.buffer.dtype != FLOAT32 and self._core.depth % 2 == 0
-        self._score_tiles = Tiles(target, WORD, Method.HALVES) if self._in_words else self._tiles
+        self._score_tiles = Tiles(target, WORD, Method.BF16) if self._in_words else self._tiles
         self._steps = self._core.depth // (1 + self._in_words)
         self._depth, self._width = (
             divide_up(each, self._lanes) * self._lanes for each in (self._steps, self._channels)

@@ -20,11 +20,11 @@ from inferloom.backends.cpu.jumps import TARGET, jump_kernel, kept_through
 from inferloom.backends.cpu.loops import loop_kernel, sweep_kernel
 from inferloom.backends.cpu.memory import Memory, Weights
 from inferloom.backends.cpu.methods import BFLOAT16, product_kernels
+from inferloom.backends.cpu.microkernels import Tiles
 from inferloom.backends.cpu.overwriting import overwritten
 from inferloom.backends.cpu.pool import the_pool
-from inferloom.backends.cpu.stage import Call, Compiled, CpuStage, Resources
+from inferloom.backends.cpu.stage import Compiled, CompiledStep, CpuStage, Resources
 from inferloom.backends.cpu.target import Target, host, usable_cores
-from inferloom.backends.cpu.tiles import Tiles
 from inferloom.backends.lowering import Program
 from inferloom.backends.lowering.binding import Address, Argument
 from inferloom.backends.lowering.launches import Attention, Jump, Launch, Product, Sweep
@@ -93,7 +93,7 @@ class CpuBackend(Backend):
                     source = kernel.source.replace(f"@{ENTRY}(", f"@{name}(")
                     compiled.objects[name] = cached_object(source, target, self._cache)
                 compiled.steps.append(Step(self.name, launch.layers, kernel.name))
-                compiled.calls.append(Call(name, [_portable(each) for each in kernel.row], kernel.cost))
+                compiled.calls.append(CompiledStep(name, [_portable(each) for each in kernel.row], kernel.cost))
         first_steps.append(len(compiled.calls))
         for launch, step in zip(program.launches, first_steps, strict=False):
             if isinstance(launch, Jump):

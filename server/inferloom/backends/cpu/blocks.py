@@ -7,7 +7,7 @@ from inferloom.backends.cpu.abi import Generator, Request
 from inferloom.backends.cpu.builder import POINTER, Integer, Value, divide_up
 from inferloom.backends.cpu.elements import Place
 from inferloom.backends.cpu.functions import stored_type, type_of
-from inferloom.backends.cpu.tiles import Tiles
+from inferloom.backends.cpu.microkernels import Tiles
 from inferloom.backends.lowering.binding import Address
 from inferloom.backends.lowering.launches import Launch, Product
 from inferloom.backends.lowering.terms import INDEX, Load, load, walk

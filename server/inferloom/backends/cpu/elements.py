@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from inferloom.backends.cpu.abi import Request
@@ -14,6 +13,7 @@ from inferloom.backends.cpu.builder import I32, I64, POINTER, Function, Integer,
 from inferloom.backends.cpu.functions import FUNCTIONS, across, packed, stored_type, type_of, unpacked
 from inferloom.backends.lowering import terms
 from inferloom.backends.lowering.binding import Address
+from inferloom.backends.lowering.scope import Scope
 from inferloom.backends.lowering.stage import Header
 from inferloom.backends.lowering.terms import Load, Reduce, Term
 from inferloom.graph import sizes
@@ -25,24 +25,15 @@ MOST_LANES = 64
 SHORTEST_VECTOR = 5
 
 
-class Place:
-    """A position inside some loops. A term's value is remembered for as long as the loops it was computed in last."""
+class Place(Scope[Integer, Value]):
+    """Renders terms as LLVM IR, one element or one vector at a time."""
 
     def __init__(self, code: Function, request: Request, lanes: int) -> None:
+        super().__init__()
         self.code, self.request, self.lanes = code, request, lanes
-        # An axis with no entry is at 0, unless it is among those whose loops are still to come.
-        self.position: dict[int, Integer] = {}
-        self._values: dict[Term, Value] = {}
         self.vector_axis: int | None = None
         # The lanes that exist, in the last vector of an axis.
         self.mask: Value | None = None
-
-    def at(self, position: Mapping[int, Integer], given: Mapping[Term, Value] | None = None) -> Place:
-        inner = copy.copy(self)
-        inner.position = {**self.position, **position}
-        inner._values = {term: value for term, value in self._values.items() if term.axes.isdisjoint(position)}
-        inner._values.update(given or {})
-        return inner
 
     def located(self, index: Value, extents: Mapping[int, Size]) -> Place:
         """At the index-th position of some axes."""
@@ -91,16 +82,6 @@ class Place:
         else:
             for index in self.code.range(0, stop):
                 yield from self.at({axis: index}).nest(dict(rest), vector_axis, unrolls)
-
-    def hoist(self, root: Term, coming: Sequence[int]) -> None:
-        """Compute here whatever does not change in the loops over the `coming` axes."""
-        for term in terms.invariants(root, coming):
-            self.value(term)
-
-    def value(self, term: Term) -> Value:
-        if term not in self._values:
-            self._values[term] = self._compute(term)
-        return self._values[term]
 
     def address(self, access: Load) -> Value:
         """Of the element at this position, or of the first lane's, leaving out any shift."""

@@ -12,15 +12,15 @@ from inferloom.backends.cpu.abi import Kernel
 from inferloom.backends.cpu.blocks import Multiplication
 from inferloom.backends.cpu.loops import loop_kernel
 from inferloom.backends.cpu.memory import Weights
+from inferloom.backends.cpu.microkernels import WORD, Method, Tiles
 from inferloom.backends.cpu.packing import is_weights, key_of, packed_weights, packing_launch
 from inferloom.backends.cpu.pairing import paired
 from inferloom.backends.cpu.products import product_kernel
 from inferloom.backends.cpu.target import Target
-from inferloom.backends.cpu.tiles import WORD, Method, Tiles
 from inferloom.backends.cpu.winograd import patch_size, transformed_filters, winograd_kernel
 from inferloom.backends.lowering.binding import Address
 from inferloom.backends.lowering.launches import Launch, Product
-from inferloom.backends.lowering.terms import INT32, Given, Load, Term, load, substituted
+from inferloom.backends.lowering.terms import INT32, Accumulator, Load, Term, load, substituted
 from inferloom.backends.lowering.views import Buffer, View
 
 BFLOAT16, _INT16, _UINT8 = np.dtype(ml_dtypes.bfloat16), np.dtype(np.int16), np.dtype(np.uint8)
@@ -80,7 +80,7 @@ class _Choice:
     def of_floats(self) -> Multiplication:
         product = self._product
         if product.a.buffer.dtype == BFLOAT16 and self._fits_words(2):
-            return self._in_words(product, Method.HALVES, lambda: product.b.array().astype(BFLOAT16), BFLOAT16)
+            return self._in_words(product, Method.BF16, lambda: product.b.array().astype(BFLOAT16), BFLOAT16)
         tiles = Tiles.streaming(self._target, product.b.dtype)
         return self._plain(replace(product, a=self._converted(tiles.dtype, lambda x: x)), tiles)
 
@@ -104,7 +104,7 @@ class _Choice:
             return self._in_bytes(a_zero, centred_weights.astype(np.int8), recipe)
         if is_x86 and (self._fits_words(2) or self._groups == 1):
             a = self._converted(_INT16, lambda x: x.to(INT32) - a_zero)
-            return self._in_words(replace(product, a=a), Method.SHORTS, lambda: centred_weights, _INT16, recipe)
+            return self._in_words(replace(product, a=a), Method.INT16, lambda: centred_weights, _INT16, recipe)
         a = self._converted(INT32, lambda x: x.to(INT32) - a_zero)
         centred = View.of(centred_weights, (key_of(b), recipe))
         return self._plain(replace(product, a=a, b=centred), Tiles.streaming(self._target, _INT16))
@@ -158,9 +158,9 @@ class _Choice:
         product, shift = self._product, 128 * (self._product.a.buffer.dtype != _UINT8)
         a, a_zero = self._converted(_UINT8, lambda x: x.to(INT32) + shift), a_zero + shift
         column_sums = b.sum(tuple(range(1, b.ndim - 1)), np.int32).ravel()
-        sums = Given(INT32, axes=product.result.axes)
+        sums = Accumulator(INT32, axes=product.result.axes)
         result = sums - a_zero * load(View.of(column_sums, None), [product.column])
-        given = self._in_words(replace(product, result=sums, a=a), Method.BYTES, lambda: b, b.dtype, recipe)
+        given = self._in_words(replace(product, result=sums, a=a), Method.INT8, lambda: b, b.dtype, recipe)
         given = given._replace(
             launch=replace(given.launch, term=substituted(self._launch.term, product.result, result))
         )

@@ -23,12 +23,12 @@ from inferloom.backends.cpu.builder import F32, F64, Value
 from inferloom.backends.cpu.elements import Place
 from inferloom.backends.cpu.functions import across
 from inferloom.backends.cpu.memory import Weights
+from inferloom.backends.cpu.microkernels import Method, Tiles
 from inferloom.backends.cpu.packing import is_weights, key_of, packed_weights
 from inferloom.backends.cpu.target import Target
-from inferloom.backends.cpu.tiles import Method, Tiles
 from inferloom.backends.lowering.binding import Address
 from inferloom.backends.lowering.launches import Launch, Product
-from inferloom.backends.lowering.terms import FLOAT32, Given, Load, load, merged, substituted
+from inferloom.backends.lowering.terms import FLOAT32, Accumulator, Load, load, merged, substituted
 from inferloom.backends.lowering.views import View
 from inferloom.graph import sizes
 
@@ -84,7 +84,7 @@ def paired(launch: Launch, product: Product, target: Target, weights: Weights) -
     # A row ends with its scale and the sum of its pairs.
     prepared = View.dense(FLOAT32, (*rows.values(), padded + tiles.lanes))
     a, row_scale, row_sum = (load(replace(prepared, offset=start), [*rows, None]) for start in (0, padded, padded + 1))
-    sums = Given(FLOAT32, axes=product.result.axes)
+    sums = Accumulator(FLOAT32, axes=product.result.axes)
     result = (sums - row_sum - load(column_sums, [product.column])) * load(by_column, [product.column]) * row_scale
     core = replace(product, result=sums, a=a)
     after = replace(launch, term=substituted(launch.term, product.result, result), core=core)

@@ -5,8 +5,8 @@
         for each panel of B
             for each slab of the depth          sized to stay in the second-level cache
                 for each tile of rows
-                    multiply, prefetching the next slab
-                    after the last slab: the launch's term, and the store
+                    the microkernel, prefetching the next slab
+                    after the last slab: the epilogue, and the store
 
 Small weights stay in the cache anyway. Then a tile of rows goes through all the panels, prefetching its results' place,
 and each row is stored whole.
@@ -23,7 +23,7 @@ from inferloom.backends.cpu.blocks import Blocked, Multiplication
 from inferloom.backends.cpu.builder import BYTE, I64, Integer, Value, divide_up
 from inferloom.backends.cpu.elements import Place
 from inferloom.backends.cpu.functions import stored_type, type_of
-from inferloom.backends.cpu.tiles import LINE_BYTES, Operands, prefetching_tiles, row_tiles
+from inferloom.backends.cpu.microkernels import LINE_BYTES, Operands, prefetching_tiles, row_tiles
 from inferloom.backends.lowering.binding import Address
 from inferloom.backends.lowering.launches import Product
 from inferloom.backends.lowering.terms import INDEX, load, merged

@@ -12,9 +12,9 @@ from inferloom.backends.base import Cancellation, Frame, Shortcut, Stage, Step, 
 from inferloom.backends.cpu.abi import SCRATCH_BYTES, Row
 from inferloom.backends.cpu.compiler import Library
 from inferloom.backends.cpu.memory import Memory, address_of
+from inferloom.backends.cpu.microkernels import Tiles
 from inferloom.backends.cpu.pool import Pool
 from inferloom.backends.cpu.runner import LEAST_SHARED_WORK
-from inferloom.backends.cpu.tiles import Tiles
 from inferloom.backends.lowering import Program
 from inferloom.backends.lowering.binding import Argument
 from inferloom.backends.lowering.stage import Bound, CompiledStage, Header
@@ -28,7 +28,7 @@ from inferloom.graph.sizes import Size
 _BRIEF_WORK = 10_000_000
 
 
-class Call(NamedTuple):
+class CompiledStep(NamedTuple):
     kernel: str
     # A set of tiles stands for the address of their table.
     row: list[Argument | Check | Tiles]
@@ -41,7 +41,7 @@ class Compiled:
 
     program: Program
     steps: list[Step] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
+    calls: list[CompiledStep] = field(default_factory=list)
     objects: dict[str, bytes] = field(default_factory=dict)
     has_loops: bool = False
 

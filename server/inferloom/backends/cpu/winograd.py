@@ -21,8 +21,8 @@ from inferloom.backends.cpu.abi import Kernel
 from inferloom.backends.cpu.blocks import Blocked, Multiplication
 from inferloom.backends.cpu.builder import F32, POINTER, Integer, Value, divide_up
 from inferloom.backends.cpu.elements import Place
+from inferloom.backends.cpu.microkernels import Operands, prefetching_tiles
 from inferloom.backends.cpu.packing import is_weights
-from inferloom.backends.cpu.tiles import Operands, prefetching_tiles
 from inferloom.backends.lowering.binding import Address
 from inferloom.backends.lowering.launches import Product
 from inferloom.backends.lowering.terms import FLOAT32, INDEX, load

@@ -14,7 +14,7 @@ from inferloom.backends.cuda.elements import (
 )
 from inferloom.backends.cuda.kernels import Family, Kernel, Unit, Variant, kernel_code, most_shared_bytes
 from inferloom.backends.lowering.launches import Attention, Launch, Product
-from inferloom.backends.lowering.terms import FLOAT32, Given, Load, Reduce, Term, apply, load, where
+from inferloom.backends.lowering.terms import FLOAT32, Accumulator, Load, Reduce, Term, apply, load, where
 from inferloom.backends.lowering.views import View
 from inferloom.graph import sizes
 from inferloom.graph.sizes import Shape
@@ -63,7 +63,7 @@ def attention_kernel(launch: Launch, core: Attention, family: Family, architectu
         place.body.add(f"return product * {literal(core.scale, FLOAT32)}{mask};")
     with step.method("void", "store", "word query", "word channel", "const float* results") as place:
         given: Any = {core.result: "results[lane]" if lanes > 1 else "results[0]"}
-        place.at({query: "query", query + 1: "channel"}, lanes, given).store(destination, launch.term)
+        place.at({query: "query", query + 1: "channel"}, given, lanes).store(destination, launch.term)
 
     body = f"using Fused = Attention<Step, {keys}, {stages}>;\n"
     body += f"static_assert(sizeof(Fused::Shared) <= {shared});\nFused::run(batch);"
@@ -84,7 +84,7 @@ def unfused_attention(launch: Launch, core: Attention) -> list[Launch]:
 
     # The axis of one element puts the keys on the axis that the mask follows.
     scores, weights = (View.dense(each, (*batch, queries, 1, core.keys)) for each in (FLOAT32, core.v.buffer.dtype))
-    product = Given(FLOAT32, axes=range(key + 1))
+    product = Accumulator(FLOAT32, axes=range(key + 1))
     keys = matrices(core.k, (core.depth, core.keys), (1, core.k.strides.get(key, 0)))
     score = product * core.scale + core.mask if core.mask else product * core.scale
 

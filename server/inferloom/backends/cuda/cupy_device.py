@@ -11,7 +11,7 @@ import numpy as np
 
 from inferloom.backends.cache import KernelCache
 from inferloom.backends.cuda import nvrtc
-from inferloom.backends.cuda.device import Call, Device, Driver, Memory, Stream, Usage
+from inferloom.backends.cuda.device import Device, Driver, KernelLaunch, Memory, Stream, Usage
 from inferloom.backends.cuda.kernels import OLDEST_ARCHITECTURE, Code
 from inferloom.errors import DeviceError, Error, UnsupportedError
 
@@ -207,7 +207,7 @@ class CupyStream(Stream):
             kind = cuda.runtime.memcpyDeviceToHost
             cuda.runtime.memcpyAsync(target.ctypes.data, address, target.nbytes, kind, self._stream.ptr)
 
-    def launch(self, calls: Sequence[Call]) -> None:
+    def launch(self, calls: Sequence[KernelLaunch]) -> None:
         driver = _driver()
         overlap, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
         overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -222,7 +222,7 @@ class CupyStream(Stream):
                 parameters = tuple(map(int, arguments)), tuple(_C_TYPES[type(each)] for each in arguments)
                 self._check(*driver.cuLaunchKernelEx(config, function.held.ptr, parameters, 0))
 
-    def capture(self, calls: Sequence[Call]) -> object | None:
+    def capture(self, calls: Sequence[KernelLaunch]) -> object | None:
         return self._captured(lambda: self.launch(calls))
 
     def _captured(self, work: Callable[[], None]) -> _Owned | None:
@@ -244,7 +244,7 @@ class CupyStream(Stream):
         with _using(self._number):
             graph.held.launch(self._stream)
 
-    def time(self, calls: Sequence[Call]) -> float:
+    def time(self, calls: Sequence[KernelLaunch]) -> float:
         with _using(self._number) as cuda:
             start, end, flags = cuda.Event(), cuda.Event(), _driver().CUevent_record_flags
 

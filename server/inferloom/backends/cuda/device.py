@@ -35,7 +35,7 @@ class Memory:
         """
 
 
-class Call(NamedTuple):
+class KernelLaunch(NamedTuple):
     function: Any
     code: Code
     grid: tuple[int, int, int]
@@ -62,18 +62,18 @@ class Stream(ABC):
     def download(self, target: np.ndarray, address: int) -> None: ...
 
     @abstractmethod
-    def launch(self, calls: Sequence[Call]) -> None:
+    def launch(self, calls: Sequence[KernelLaunch]) -> None:
         """A kernel may start before the one before it in `calls` has ended. See `await_previous_kernel`."""
 
     @abstractmethod
-    def capture(self, calls: Sequence[Call]) -> object | None:
+    def capture(self, calls: Sequence[KernelLaunch]) -> object | None:
         """A graph of the calls, none of which is made. None if other work in the process disturbed the capture."""
 
     @abstractmethod
     def replay(self, graph: object) -> None: ...
 
     @abstractmethod
-    def time(self, calls: Sequence[Call]) -> float:
+    def time(self, calls: Sequence[KernelLaunch]) -> float:
         """Makes the calls, waits, and gives the seconds that the device spent on them."""
 
     @abstractmethod

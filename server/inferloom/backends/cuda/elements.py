@@ -6,7 +6,6 @@ A value is a C expression. One that differs between the neighbours is an array, 
 from __future__ import annotations
 
 import contextlib
-import copy
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -15,6 +14,7 @@ import numpy as np
 from inferloom.backends.cuda.kernels import Row
 from inferloom.backends.lowering import terms
 from inferloom.backends.lowering.binding import Address, Argument, Count
+from inferloom.backends.lowering.scope import Scope
 from inferloom.backends.lowering.stage import Arguments
 from inferloom.backends.lowering.terms import Apply, Check, Constant, Load, Reduce, SizeOf, Term
 from inferloom.graph import sizes
@@ -31,7 +31,7 @@ FUNCTIONS = {
     *("both", "either", "where", "ceil", "cos", "erf", "exp", "expm1", "floor", "gelu", "log", "log1p", "pow"),
     *("atan", "fmod", "round", "sin", "sqrt", "tanh"),
 }
-_KINDS = (Constant, SizeOf, terms.Position, terms.Given, Load, Apply, terms.Convert, Reduce, Check)
+_KINDS = (Constant, SizeOf, terms.Position, terms.Accumulator, Load, Apply, terms.Convert, Reduce, Check)
 _MOST_UNROLLED = 9
 
 
@@ -129,25 +129,20 @@ class Body:
         return f"a{place}"
 
 
-class Place:
-    """A position inside some loops. A term's value is remembered for as long as the loops it was computed in last."""
+class Place(Scope[str, str]):
+    """Renders terms as statements of a `Body`."""
 
     def __init__(self, body: Body, team: int = 1) -> None:
+        super().__init__()
         self.body = body
         # How many threads are here together. Each has its number in `member`.
         self.team = team
-        # An axis with no entry is at 0, unless it is among those whose loops are still to come.
-        self.position: dict[int, str] = {}
-        self._values: dict[Term, str] = {}
         self._lane_axis: int | None = None
         self._lanes = 1
 
-    def at(self, position: Mapping[int, str], lanes: int = 1, given: Mapping[Term, str] | None = None) -> Place:
+    def at(self, position: Mapping[int, str], given: Mapping[Term, str] | None = None, lanes: int = 1) -> Place:
         """`lanes` run along the last axis of `position`, from a multiple of their number."""
-        inner = copy.copy(self)
-        inner.position = {**self.position, **position}
-        inner._values = {term: value for term, value in self._values.items() if term.axes.isdisjoint(position)}
-        inner._values.update(given or {})
+        inner = super().at(position, given)
         if lanes > 1:
             inner._lane_axis, inner._lanes = list(position)[-1], lanes
         return inner
@@ -161,7 +156,7 @@ class Place:
             extent = body.size(1 if extents[axis] == 0 else extents[axis])
             position[axis] = body.let("word", f"{index} % {extent}")
             index = body.let("unsigned_word", f"{index} / {extent}")
-        return self.at({axis: position.get(axis, f"word({index})") for axis in extents}, lanes)
+        return self.at({axis: position.get(axis, f"word({index})") for axis in extents}, lanes=lanes)
 
     def nest(self, extents: Mapping[int, Size], lanes: int, is_shared: bool) -> Iterator[Place]:
         """At every position of some axes, slowest first. If `is_shared`, at each by one member of the team."""
@@ -181,7 +176,7 @@ class Place:
                 step = lanes if number == len(extents) else 1
                 head = f"{hint}for (word {index} = 0; {index} < {body.size(extent)}; {index} += {step})"
                 loops.enter_context(body.block(head))
-            yield self.at(position, lanes)
+            yield self.at(position, lanes=lanes)
 
     @contextlib.contextmanager
     def _shared_out(self, count: Size) -> Iterator[str]:
@@ -194,16 +189,6 @@ class Place:
             head += f"if (const word {index} = turn + member; {index} < {count})"
         with body.block(head):
             yield index
-
-    def hoist(self, root: Term, coming: Iterable[int]) -> None:
-        """Compute here whatever does not change in the loops over the `coming` axes."""
-        for term in terms.invariants(root, coming):
-            self.value(term)
-
-    def value(self, term: Term) -> str:
-        if term not in self._values:
-            self._values[term] = self._compute(term)
-        return self._values[term]
 
     def address(self, access: Load) -> str:
         """Of the element at this position, or of the first lane's. Its steps are added one by one, so that the

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from inferloom.backends.cache import KernelCache
-from inferloom.backends.cuda.device import Call, Device, Stream
+from inferloom.backends.cuda.device import Device, KernelLaunch, Stream
 from inferloom.backends.cuda.kernels import Kernel, Variant, codes_of, kernel_arguments
 
 _MOST_GRAPHS = 256
@@ -82,12 +82,12 @@ class Launcher:
         for call in self._calls(stream, batch, work):
             yield stream.time([call])
 
-    def _calls(self, stream: Stream, batch: int, work: Work) -> list[Call]:
+    def _calls(self, stream: Stream, batch: int, work: Work) -> list[KernelLaunch]:
         """Tiles are timed on real inputs, so this may run some of the steps. No step changes the batch's inputs."""
-        calls: list[Call] = []
+        calls: list[KernelLaunch] = []
         launched = 0
 
-        def race(entrants: list[Call]) -> bytes:
+        def race(entrants: list[KernelLaunch]) -> bytes:
             nonlocal launched
             stream.launch(calls[launched:])
             launched = len(calls)
@@ -108,10 +108,10 @@ class Launcher:
             calls.append(call(step.variants[choice]))
         return calls
 
-    def _call(self, step: _Step, batch: int, units: int, requests: int, variant: Variant) -> Call:
+    def _call(self, step: _Step, batch: int, units: int, requests: int, variant: Variant) -> KernelLaunch:
         device, height = self._device, 1 if step.is_tall else requests
         # One request may have nearly all of a batch's work, and should then still fill the device.
         most = max(device.most_blocks // height, min(4 * device.multiprocessors, device.most_blocks))
         grid = (min(max(-(-units // variant.units) * variant.blocks, 1), most), height, step.joined)
         arguments = kernel_arguments(batch, self._words, step.row, step.length)
-        return Call(self._functions[variant.code], variant.code, grid, arguments)
+        return KernelLaunch(self._functions[variant.code], variant.code, grid, arguments)

@@ -173,10 +173,10 @@ def _step(
     lane = "[lane]" if lanes > 1 else "[0]"
     with step.method("Results", "results", "word column", "const Sum* sums") as place:
         given: Any = {product.result: f"sums{lane}"}
-        bits = place.at({product.column: "column"}, lanes, given).bits(launch.term, launch.target.dtype)
+        bits = place.at({product.column: "column"}, given, lanes).bits(launch.term, launch.target.dtype)
         place.body.add(f"Results all; EACH_LANE({lanes}) all.at[lane] = {bits};\nreturn all;")
     with step.method("void", "store", "word column", "const Results all") as place:
-        place.at({product.column: "column"}, lanes).write(load(launch.target), f"all.at{lane}")
+        place.at({product.column: "column"}, lanes=lanes).write(load(launch.target), f"all.at{lane}")
     return str(step)
 
 

@@ -21,7 +21,7 @@ from inferloom.backends.cuda.selection import kernels_for
 from inferloom.backends.cuda.stage import CudaStage
 from inferloom.backends.lowering import Program
 from inferloom.backends.lowering.launches import Attention, Launch, Product
-from inferloom.backends.lowering.terms import Constant, Given, Load, Position, load, working_type
+from inferloom.backends.lowering.terms import Accumulator, Constant, Load, Position, load, working_type
 from inferloom.backends.lowering.views import View
 from inferloom.errors import DeviceError, Error, ResourceExhaustedError
 
@@ -92,7 +92,7 @@ def _random_views(family: Family) -> Callable[..., View]:
 def _product(dtype: np.dtype, random: Callable[..., View]) -> Launch:
     """A padded convolution in one dimension, with tails on every axis and more slabs than stages."""
     rows, columns, taps, depth = 70, 264, 3, 200
-    x, result = random(dtype, rows, depth), Given(working_type(dtype), axes=(0, 1))
+    x, result = random(dtype, rows, depth), Accumulator(working_type(dtype), axes=(0, 1))
     place = Position(0) + Position(2) - 1
     a = Load(x.buffer, -depth, {0: depth, 2: depth}, guard=(place >= 0) & (place < rows))
     core = Product(result, a, {2: taps}, depth, random(dtype, 1, taps, depth, columns), 0, 1)
@@ -101,7 +101,7 @@ def _product(dtype: np.dtype, random: Callable[..., View]) -> Launch:
 
 def _attention(dtype: np.dtype, random: Callable[..., View]) -> Launch:
     queries, keys, depth = 20, 70, 24
-    result = Given(working_type(dtype), axes=(0, 1))
+    result = Accumulator(working_type(dtype), axes=(0, 1))
     q, k, v = (load(random(dtype, rows, depth), [axis, None]) for rows, axis in ((queries, 0), (keys, 2), (keys, 2)))
     core = Attention(result, q, k, v, load(random(result.dtype, queries, keys), [0, 2]), 2, keys, depth, 0.25, False)
     return Launch((), "trial", View.dense(result.dtype, (queries, depth)), result, core)

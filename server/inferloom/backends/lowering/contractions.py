@@ -9,7 +9,7 @@ import numpy as np
 
 from inferloom.backends.lowering.base import Kind, Site, lowers
 from inferloom.backends.lowering.launches import Product
-from inferloom.backends.lowering.terms import Given, Reduce, Term, load, working_type
+from inferloom.backends.lowering.terms import Accumulator, Reduce, Term, load, working_type
 from inferloom.backends.lowering.views import View
 from inferloom.graph import sizes
 from inferloom.graph.sizes import Size
@@ -25,7 +25,7 @@ def multiplied(site: Site, a: View, b: View, dtype: np.dtype) -> View:
     """[*batch, *rows, groups * depth] by [*batch, groups, depth, columns], as [*batch, *rows, groups * columns]."""
     *batch, groups, depth, columns = b.shape
     column = len(a.shape) - 1
-    result = Given(working_type(b.dtype), axes=range(column + 1))
+    result = Accumulator(working_type(b.dtype), axes=range(column + 1))
     rows = load(site.adjacent(a, -1, site.operand_type), [*range(column), None])
     product = Product(result, rows, {}, depth, b, len(batch), column)
     return site.store(View.dense(dtype, (*a.shape[:-1], groups * columns)), result, site.call.name, product)

@@ -9,7 +9,7 @@ from inferloom.backends.lowering.base import Formula, Kind, Site, lowers
 from inferloom.backends.lowering.movement import scalar
 from inferloom.backends.lowering.products import matrix_product
 from inferloom.backends.lowering.quantisation import saturated
-from inferloom.backends.lowering.terms import FLOAT32, INT32, Constant, Given, Term, apply, load
+from inferloom.backends.lowering.terms import FLOAT32, INT32, Accumulator, Constant, Term, apply, load
 from inferloom.backends.lowering.views import View
 from inferloom.backends.lowering.windows import convolution_refusal, convolved
 from inferloom.ops.base import Call
@@ -36,7 +36,7 @@ def _per_column(site: Site, slot: int, count: Any) -> View:
 
 def _matmul(site: Site, a: int, b: int, a_zero: int, b_zero: int) -> Formula:
     left = _operand(site, a)
-    product = matrix_product(site, left, site.view(b), left.dtype, Given(INT32, axes=range(len(site.shape))))
+    product = matrix_product(site, left, site.view(b), left.dtype, Accumulator(INT32, axes=range(len(site.shape))))
     zeros = _left_zero(site, a_zero), _per_column(site, b_zero, product.b.shape[-1]).broadcast(product.b.shape)
     return Formula(product.result, range(len(site.shape)), replace(product, zero_points=zeros))
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from inferloom.backends.lowering.terms import Given, Load, Term, walk
+from inferloom.backends.lowering.terms import Accumulator, Load, Term, walk
 from inferloom.backends.lowering.views import Buffer, View
 from inferloom.graph import sizes
 from inferloom.graph.sizes import Size
@@ -21,7 +21,7 @@ class Product:
     `a` from g * depth on.
     """
 
-    result: Given
+    result: Accumulator
     # The first of `depth` adjacent elements, by row and tap, in the operands' type. A false guard stands for zeros.
     a: Load
     taps: dict[int, int]
@@ -43,7 +43,7 @@ class Product:
 class Attention:
     """result = softmax(scale * q . k + mask) . v, for a target of [*batch, query, channel], in float32."""
 
-    result: Given
+    result: Accumulator
     # Each is the first of a row's adjacent elements. Rows of `k` and `v` follow the axis `key`, and so does the mask.
     q: Load
     k: Load
@@ -78,7 +78,7 @@ class Launch:
     name: str
     target: View
     term: Term
-    # What computes the `Given` in `term`.
+    # What computes the `Accumulator` in `term`, which is then its epilogue.
     core: Core | None = None
 
     @property

@@ -6,7 +6,7 @@ import numpy as np
 
 from inferloom.backends.lowering.base import Formula, Kind, Site, floats_only, lowers
 from inferloom.backends.lowering.launches import Attention, Product
-from inferloom.backends.lowering.terms import FLOAT32, Given, Term, load, working_type
+from inferloom.backends.lowering.terms import FLOAT32, Accumulator, Term, load, working_type
 from inferloom.backends.lowering.views import View
 from inferloom.ops.base import INTERNAL, Call
 from inferloom.ops.products import gemm_order
@@ -19,10 +19,12 @@ def _inserted(view: View, axis: int) -> View:
 
 
 def _product(site: Site, a: View, b: View) -> Product:
-    return matrix_product(site, a, b, site.operand_type, Given(working_type(site.dtype), axes=range(len(site.shape))))
+    return matrix_product(
+        site, a, b, site.operand_type, Accumulator(working_type(site.dtype), axes=range(len(site.shape)))
+    )
 
 
-def matrix_product(site: Site, a: View, b: View, operand_type: np.dtype, result: Given) -> Product:
+def matrix_product(site: Site, a: View, b: View, operand_type: np.dtype, result: Accumulator) -> Product:
     # A vector on the right leaves the result with no axis for its one column.
     column = len(site.shape) - (len(b.shape) > 1)
     b = b if len(b.shape) > 1 else _inserted(b, 1)
@@ -71,7 +73,7 @@ def _attention(site: Site) -> Formula:
         for view in (site.view(0), transposed, site.view(2))
     )
     mask = load(site.view(3).broadcast((*batch, queries, keys)), [*range(query + 1), key]) if site.has(3) else None
-    result = Given(FLOAT32, axes=range(key))
+    result = Accumulator(FLOAT32, axes=range(key))
     rows = [load(view, [*range(query), axis, None]) for view, axis in ((q, query), (k, key), (v, key))]
     core = Attention(
         result, rows[0], rows[1], rows[2], mask, key, keys, depth, site.call["scale"], bool(site.call["zero_nan"])

@@ -109,7 +109,7 @@ class Position(Term):
         self.axis = axis
 
 
-class Given(Term):
+class Accumulator(Term):
     """The element that a matrix product or attention has just computed."""
 
 
@@ -215,7 +215,7 @@ def invariants(root: Term, coming: Iterable[int]) -> Iterator[Term]:
     pending, seen = [(root, frozenset(coming))], set()
     while pending:
         term, varying = pending.pop()
-        if term in seen or isinstance(term, Given):
+        if term in seen or isinstance(term, Accumulator):
             continue
         seen.add(term)
         if not term.axes & varying:

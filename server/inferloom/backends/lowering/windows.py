@@ -16,7 +16,7 @@ from inferloom.backends.lowering.movement import padded
 from inferloom.backends.lowering.reductions import lp_norm
 from inferloom.backends.lowering.terms import (
     INT32,
-    Given,
+    Accumulator,
     Load,
     Position,
     Reduce,
@@ -118,7 +118,7 @@ def convolved(
     def matrices(view: View) -> View:
         return view.split(0, groups, filters // groups).transposed([0, *range(3, rank + 1), 2, 1])
 
-    y = Given(INT32 if zero_points else working_type(site.dtype), axes=range(rank))
+    y = Accumulator(INT32 if zero_points else working_type(site.dtype), axes=range(rank))
     a, zeros = _tap(x, window, follows_channel=False), zero_points and (zero_points[0], matrices(zero_points[1]))
     product = Product(y, a, _taps(x, window), depth, matrices(weights), 0, 1, zeros, (x, window))
     return Formula(y, _channels_last(rank), product)

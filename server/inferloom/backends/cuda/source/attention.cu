@@ -5,7 +5,7 @@
 //             scores = queries . keys, scaled and masked
 //             weights = exp(scores - the row's largest score so far)
 //             sums = sums, rescaled if that grew, + weights . values
-//         store the launch's term of sums / total weight
+//         the epilogue on sums / total weight, and the store
 //
 // A thread has a part of two rows, eight apart. On tensor cores the weights never leave its registers.
 #pragma once

@@ -1,4 +1,4 @@
-"""The innermost loop of every matrix product, convolution and attention: a block of results held in registers.
+"""The microkernels of every matrix product, convolution and attention: each holds a tile of results in registers.
 
                     B: `vectors` wide
                     +---------------+
@@ -28,8 +28,8 @@ LINE_BYTES = 64
 # How far ahead in B a tall tile fetches into the first-level cache.
 _NEAR_BYTES = 1152
 WORD = np.dtype(np.uint32)
-_MULTIPLY_BYTES = {512: "avx512.pmaddubs.w.512", 256: "avx2.pmadd.ub.sw", 128: "ssse3.pmadd.ub.sw.128"}
-_MULTIPLY_SHORTS = {512: "avx512.pmaddw.d.512", 256: "avx2.pmadd.wd", 128: "sse2.pmadd.wd"}
+_MULTIPLY_INT8 = {512: "avx512.pmaddubs.w.512", 256: "avx2.pmadd.ub.sw", 128: "ssse3.pmadd.ub.sw.128"}
+_MULTIPLY_INT16 = {512: "avx512.pmaddw.d.512", 256: "avx2.pmadd.wd", 128: "sse2.pmadd.wd"}
 
 
 class Method(enum.Enum):
@@ -37,9 +37,9 @@ class Method(enum.Enum):
     # Three steps of the depth for two multiplications; see pairing.py.
     PAIRED = enum.auto()
     # A step is a 32-bit word of A by a word of B, which hold four bytes, two 16-bit integers or two bfloat16.
-    BYTES = enum.auto()
-    SHORTS = enum.auto()
-    HALVES = enum.auto()
+    INT8 = enum.auto()
+    INT16 = enum.auto()
+    BF16 = enum.auto()
 
 
 class Operands(NamedTuple):
@@ -83,7 +83,7 @@ class Tiles(NamedTuple):
     @property
     def dtype(self) -> np.dtype:
         """The type of the sums."""
-        if self.method is Method.HALVES:
+        if self.method is Method.BF16:
             return FLOAT32
         return INT32 if self.storage.kind in "iu" else working_type(self.storage)
 
@@ -195,17 +195,17 @@ class _Tile:
     def _accumulate(self, total: Value, a: Value, b: Value) -> Value:
         code, method, bits = self._code, self._tiles.method, self._tiles.target.vector_bits
         result: Value
-        if method is Method.BYTES and not self._tiles.target.multiplies_bytes:
+        if method is Method.INT8 and not self._tiles.target.multiplies_bytes:
             shorts = Type("i", 16, 2 * total.type.lanes)
-            pairs = code.call(f"llvm.x86.{_MULTIPLY_BYTES[bits]}", shorts, a.viewed(BYTE), b.viewed(BYTE))
-            result = total + code.call(f"llvm.x86.{_MULTIPLY_SHORTS[bits]}", total.type, pairs, code.value(1, shorts))
-        elif method is Method.BYTES:
+            pairs = code.call(f"llvm.x86.{_MULTIPLY_INT8[bits]}", shorts, a.viewed(BYTE), b.viewed(BYTE))
+            result = total + code.call(f"llvm.x86.{_MULTIPLY_INT16[bits]}", total.type, pairs, code.value(1, shorts))
+        elif method is Method.INT8:
             result = code.call(f"llvm.x86.avx512.vpdpbusd.{bits}", total.type, total, a.viewed(BYTE), b.viewed(BYTE))
-        elif method is Method.HALVES:
+        elif method is Method.BF16:
             result = code.call(f"llvm.x86.avx512bf16.dpbf16ps.{bits}", total.type, total, a, b)
-        elif method is Method.SHORTS:
+        elif method is Method.INT16:
             halves = (each.viewed(Type("i", 16)) for each in (a, b))
-            result = total + code.call(f"llvm.x86.{_MULTIPLY_SHORTS[bits]}", total.type, *halves)
+            result = total + code.call(f"llvm.x86.{_MULTIPLY_INT16[bits]}", total.type, *halves)
         else:
             result = code.multiply_add(a, b, total) if total.type.kind == "f" else total + a * b
         return result
