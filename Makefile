@@ -40,8 +40,9 @@ test-slow: $(INSTALLED)  ## Run the longer ones: other instruction sets, NVRTC, 
 test-gpu:  ## Test the CUDA back end on a real GPU, with no network
 	PYTHONPATH=server:client:$$PYTHONPATH $(GPU_PYTHON) -m tests.cuda.on_gpu
 
-bench-gpu:  ## Compare speed with PyTorch on a real GPU, with no network
+bench-gpu:  ## Compare with PyTorch on a real GPU, and with ONNX Runtime on its host's cores, with no network
 	PYTHONPATH=server:client:$$PYTHONPATH $(GPU_PYTHON) -m benchmarks.gpu
+	PYTHONPATH=server:client:$$PYTHONPATH $(GPU_PYTHON) -m benchmarks.cores
 
 test-models: $(INSTALLED)  ## Run the tests that download real networks and install the package afresh
 	$(PYTEST) -m models

@@ -16,8 +16,7 @@ import inferloom
 from benchmarks import machine, seeded
 from benchmarks.accuracy import require_close
 from benchmarks.peers import onnx_runtime
-from benchmarks.report import median_times, speed_up
-from benchmarks.timing import alternate
+from benchmarks.timing import alternate, median_times, speed_up
 
 _THREADS = (1, 2, 4, 8, 16)
 

@@ -20,8 +20,7 @@ import inferloom
 from benchmarks import seeded
 from benchmarks.accuracy import require_close
 from benchmarks.inputs import Tensors
-from benchmarks.report import median_times, speed_up
-from benchmarks.timing import Work, alternate
+from benchmarks.timing import Work, alternate, median_times, speed_up
 from inferloom.backends.cuda.cupy_device import CupyStream
 from inferloom.runtime import survey_backends
 

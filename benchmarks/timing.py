@@ -1,4 +1,4 @@
-"""Times contestants in turns, so that a machine whose speed drifts treats them all alike."""
+"""Times contestants in turns, so that a machine whose speed drifts treats them all alike, and writes the figures."""
 
 import statistics
 import time
@@ -35,3 +35,20 @@ def _turn(work: Work) -> float:
     while sum(calls) < _TURN_SECONDS:
         calls.append(seconds(work))
     return statistics.median(calls)
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.2f} ms"
+
+
+def median_times(times: dict[str, list[float]]) -> dict[str, str]:
+    return {name: milliseconds(statistics.median(rounds)) for name, rounds in times.items()}
+
+
+def speed_up(theirs: list[float], ours: list[float]) -> dict[str, str]:
+    """The ratio of the medians, and the range of the ratio over single rounds, which shows how noisy the run was."""
+    ratios = [their / our for their, our in zip(theirs, ours, strict=True)]
+    return {
+        "speed-up": f"{statistics.median(theirs) / statistics.median(ours):.2f}",
+        "range": f"{min(ratios):.2f}-{max(ratios):.2f}",
+    }

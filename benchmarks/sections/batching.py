@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from benchmarks import inputs, networks
 from benchmarks.accuracy import require_close, require_same_bits
 from benchmarks.peers import onnx_runtime
-from benchmarks.report import Row, Section, median_times, speed_up
+from benchmarks.report import Row, Section
 from benchmarks.settings import Settings
-from benchmarks.timing import alternate
+from benchmarks.timing import alternate, median_times, speed_up
 
 NETWORK = "minilm"
 SENTENCES = 16

@@ -7,9 +7,9 @@ from functools import partial
 from benchmarks import inputs, networks
 from benchmarks.accuracy import require_close
 from benchmarks.peers import PEERS
-from benchmarks.report import Row, Section, median_times, speed_up
+from benchmarks.report import Row, Section
 from benchmarks.settings import Settings
-from benchmarks.timing import alternate
+from benchmarks.timing import alternate, median_times, speed_up
 
 WORKLOADS = {
     "minilm": {"1x16": inputs.text(1, 16), "16x64": inputs.text(16, 64)},

@@ -6,9 +6,9 @@ from functools import partial
 
 import inferloom
 from benchmarks import inputs, networks
-from benchmarks.report import Row, Section, median_times
+from benchmarks.report import Row, Section
 from benchmarks.settings import Settings
-from benchmarks.timing import alternate
+from benchmarks.timing import alternate, median_times
 from inferloom import symbol as sym
 
 # For each network: the tensor at which its gradient is taken, and its workloads.

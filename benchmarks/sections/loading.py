@@ -14,9 +14,10 @@ from benchmarks.accuracy import require_close
 from benchmarks.inputs import Tensors
 from benchmarks.isolated import in_new_process, resident_bytes
 from benchmarks.peers import onnx_runtime
-from benchmarks.report import Row, Section, megabytes, speed_up
+from benchmarks.report import Row, Section, megabytes
 from benchmarks.sections.engine import WORKLOADS
 from benchmarks.settings import Settings
+from benchmarks.timing import speed_up
 
 
 def measure(settings: Settings) -> Iterator[Row]:

@@ -7,10 +7,10 @@ from functools import partial
 from benchmarks import inputs, networks
 from benchmarks.accuracy import require_close, require_same_directions
 from benchmarks.peers import PEERS, Run, onnx_runtime, open_vino
-from benchmarks.report import Row, Section, milliseconds, speed_up
+from benchmarks.report import Row, Section
 from benchmarks.sections.engine import WORKLOADS
 from benchmarks.settings import Settings
-from benchmarks.timing import alternate
+from benchmarks.timing import alternate, milliseconds, speed_up
 from inferloom.backends.cpu.target import host
 
 _QUANTISED = "minilm-int8"

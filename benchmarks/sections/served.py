@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from benchmarks import inputs, networks, servers
 from benchmarks.accuracy import require_close
 from benchmarks.peers import onnx_runtime
-from benchmarks.report import Row, Section, milliseconds, speed_up
+from benchmarks.report import Row, Section
 from benchmarks.servers import OURS, TRITON
 from benchmarks.settings import Settings
+from benchmarks.timing import milliseconds, speed_up
 
 NETWORK = "minilm"
 IN_FLIGHT = (1, 16, 32)

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from benchmarks import inputs, networks
 from benchmarks.accuracy import require_close
 from benchmarks.peers import onnx_runtime
-from benchmarks.report import Row, Section, median_times, speed_up
+from benchmarks.report import Row, Section
 from benchmarks.settings import Settings
-from benchmarks.timing import alternate, seconds
+from benchmarks.timing import alternate, median_times, seconds, speed_up
 
 NETWORK = "resnet50"
 

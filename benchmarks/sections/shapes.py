@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from benchmarks import inputs, networks
 from benchmarks.accuracy import require_close
 from benchmarks.peers import onnx_runtime
-from benchmarks.report import Row, Section, milliseconds
+from benchmarks.report import Row, Section
 from benchmarks.settings import Settings
-from benchmarks.timing import seconds
+from benchmarks.timing import milliseconds, seconds
 
 NETWORK = "minilm"
 LENGTHS = range(4, 97)

@@ -14,9 +14,9 @@ import inferloom
 from benchmarks.accuracy import require_close
 from benchmarks.inputs import Tensors
 from benchmarks.peers import onnx_runtime
-from benchmarks.report import Row, Section, speed_up
+from benchmarks.report import Row, Section
 from benchmarks.settings import Settings
-from benchmarks.timing import alternate, seconds
+from benchmarks.timing import alternate, seconds, speed_up
 from inferloom_client import Client
 from tests.server_process import serve
 
@@ -59,7 +59,8 @@ def voice_detector() -> onnx.ModelProto:
             {s}h, {s}c = If({s}has_state) <
                 then_branch = {s}d () => (float[] {s}h1, float[] {s}c1) {{
                     {s}h0, {s}c0 = Split<num_outputs=2>(state)
-                    {s}all, {s}h1, {s}c1 = LSTM<hidden_size={_HIDDEN}>({s}sequence, {s}w, {s}r, "", "", {s}h0, {s}c0) }},
+                    {s}all, {s}h1, {s}c1 =
+                        LSTM<hidden_size={_HIDDEN}>({s}sequence, {s}w, {s}r, "", "", {s}h0, {s}c0) }},
                 else_branch = {s}e () => (float[] {s}h2, float[] {s}c2) {{
                     {s}all2, {s}h2, {s}c2 = LSTM<hidden_size={_HIDDEN}>({s}sequence, {s}w, {s}r) }}>
             {s}next = Concat<axis=0>({s}h, {s}c)
@@ -70,7 +71,8 @@ def voice_detector() -> onnx.ModelProto:
         weights |= {f"{s}basis": (_BINS, 1, window), f"{s}mix": (_HIDDEN, _BINS, 4), f"{s}head": (_HIDDEN, 1)}
         weights |= dict.fromkeys((f"{s}w", f"{s}r"), (1, 4 * _HIDDEN, _HIDDEN))
     return _model(
-        f"""g (float[b,n] samples, float[k,b,{_HIDDEN}] state, int64 rate) => (float[b,1] voice, float[2,b,{_HIDDEN}] next)
+        f"""g (float[b,n] samples, float[k,b,{_HIDDEN}] state, int64 rate)
+        => (float[b,1] voice, float[2,b,{_HIDDEN}] next)
         <int64 usual = {{16000}}, int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[1] two = {{2}}> {{
         is_wide = Equal(rate, usual)
         voice, next = If(is_wide) <then_branch = {side("wide", 128)}, else_branch = {side("narrow", 64)}> }}""",

@@ -10,10 +10,10 @@ import onnx.parser
 
 from benchmarks import servers
 from benchmarks.accuracy import require_same_bits
-from benchmarks.report import Row, Section, median_times, speed_up
+from benchmarks.report import Row, Section
 from benchmarks.servers import MODEL, OURS, TRITON
 from benchmarks.settings import Settings
-from benchmarks.timing import alternate
+from benchmarks.timing import alternate, median_times, speed_up
 from inferloom_client import Client
 
 _SMALL, _LARGE = 16, 4_000_000

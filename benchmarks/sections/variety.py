@@ -9,9 +9,9 @@ from pathlib import Path
 from benchmarks import networks
 from benchmarks.isolated import in_new_process
 from benchmarks.peers import onnx_runtime
-from benchmarks.report import Row, Section, median_times, speed_up
+from benchmarks.report import Row, Section
 from benchmarks.settings import Settings
-from benchmarks.timing import alternate, seconds
+from benchmarks.timing import alternate, median_times, seconds, speed_up
 from benchmarks.workloads import judge, workloads
 
 

@@ -141,7 +141,7 @@ def _outline(known: Fact) -> Fact:
 
 
 def _need_same(call: Call, some: list[Any], others: list[Any]) -> None:
-    """Sizes that are written differently are assumed to be equal if they are at some unrelated values, small and large."""
+    """Sizes that are written differently are assumed equal if they are so at unrelated values, small and large."""
     for one, other in zip(some, others, strict=True):
         _need(one.dtype == other.dtype and len(one.shape) == len(other.shape))
         for pair in zip(one.shape, other.shape, strict=True):

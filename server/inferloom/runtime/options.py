@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from platformdirs import user_cache_path
-
 import inferloom.backends.cpu
 import inferloom.backends.cuda
 import inferloom.backends.reference  # noqa: F401
@@ -25,6 +23,13 @@ _PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 def survey_backends() -> list[BackendReport]:
     import_installed_plugins()
     return [BackendReport(name, *BACKENDS[name].survey()) for name in _names()]
+
+
+def user_cache() -> Path:
+    # A program that names its own folder then runs on a host that has only the libraries which compute.
+    from platformdirs import user_cache_path
+
+    return user_cache_path("inferloom")
 
 
 def _names() -> list[str]:
@@ -79,7 +84,7 @@ class Options:
 
     @property
     def cache_folder(self) -> Path:
-        return self.cache_dir or user_cache_path("inferloom")
+        return self.cache_dir or user_cache()
 
     @property
     def request_bytes(self) -> int:
