@@ -124,14 +124,24 @@ def test_nonzero_ends_a_stage(passes):
     check_against_reference(network, model, requests)
 
 
-def test_requests_regroup_at_an_if(passes):
-    inputs = {"x": "float[m,4]", "c": "bool"}
+@pytest.mark.parametrize(("condition", "batches"), [("float", [3, 2, 1, 3]), ("bool", [2, 1])])
+def test_requests_regroup_at_an_if(passes, condition, batches):
+    """One that an input decides has a whole plan for each side."""
+    inputs = {"x": "float[m,4]", "given": condition}
     branches = "then_branch = a () => (p) { p = MatMul(r, w) }, else_branch = b () => (q) { q = Concat<axis=0>(r, x) }"
-    model = build(f"r = Relu(x); z = If(c) <{branches}>; y = Tanh(z)", inputs, {"w": "float[4,7]"}, outputs=["y"])
+    model = build(
+        f"r = Relu(x); c = Cast<to=9>(given); z = If(c) <{branches}>; y = Tanh(z)",
+        inputs,
+        {"w": "float[4,7]"},
+        outputs=["y"],
+    )
     network = inferloom.load(model, backends=["cpu"])
-    requests = [random_feeds(inputs, {"m": m}) | {"c": np.array(m != 2)} for m in (1, 2, 3)]
+    requests = [
+        random_feeds(inputs, {"m": m}) | {"given": np.array(m != 2, {"float": "f"}.get(condition, bool))}
+        for m in (1, 2, 3)
+    ]
     assert [each["y"].shape for each in network.run_batch(requests)] == [(1, 7), (4, 4), (3, 7)]
-    assert passes == [3, 2, 1, 3]
+    assert passes == batches
     check_against_reference(network, model, requests)
 
 

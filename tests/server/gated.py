@@ -65,6 +65,7 @@ def main():
     from inferloom.errors import DeviceError
     from inferloom.runtime import Engine
     from inferloom.runtime.plan import Plan
+    from inferloom.runtime.plans import Plans
 
     gate, build, run = Gate(os.environ["GATE"]), Engine.__init__, Engine.run
     exhausted = set()
@@ -87,12 +88,12 @@ def main():
             raise MemoryError
         run(engine, requests)
 
-    def gated_plan(engine, key, progress, plan=Engine._build):
+    def gated_plan(plans, key, *arguments, plan=Plans._build):
         if "slow" in key.outputs:
             gate.pass_through([HOLD])
-        return plan(engine, key, progress)
+        return plan(plans, key, *arguments)
 
-    Engine.__init__, Engine.run, Engine._build = gated_build, gated_run, gated_plan
+    Engine.__init__, Engine.run, Plans._build = gated_build, gated_run, gated_plan
     # Behind the gate, any run may be long.
     Plan.shortcut = lambda plan, feeds: None
     cli.main()
