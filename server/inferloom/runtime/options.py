@@ -1,6 +1,5 @@
 """How a network is to be run, and which back ends this machine offers."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +8,7 @@ import inferloom.backends.cpu
 import inferloom.backends.cuda
 import inferloom.backends.reference  # noqa: F401
 from inferloom.backends.base import BACKENDS, Backend, Settings
+from inferloom.cgroup import memory_limit
 from inferloom.errors import InvalidArgumentError, UnsupportedError
 from inferloom.passes.base import RULES
 from inferloom.registry import import_installed_plugins
@@ -47,7 +47,7 @@ class Options:
     max_layers: int = 1_000_000
     # How deep subgraphs and functions may lie inside each other.
     max_nesting: int = 32
-    # The memory that one request, or the folding of one constant, may ask for. None is half of the machine's.
+    # The memory that one request, or the folding of one constant, may ask for. None is half of the process's limit.
     max_request_bytes: int | None = None
     max_loop_iterations: int = 1_000_000
     # From patterns of layer names, as in a shell, to back ends. Of two that match the later counts, and a pin wins.
@@ -88,7 +88,7 @@ class Options:
 
     @property
     def request_bytes(self) -> int:
-        return self.max_request_bytes or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+        return self.max_request_bytes or memory_limit() // 2
 
     @property
     def settings(self) -> Settings:

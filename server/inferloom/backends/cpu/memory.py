@@ -11,15 +11,13 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 import numpy as np
 
 from inferloom.backends.cpu.abi import SCRATCH_BYTES
+from inferloom.backends.cpu.arenas import ARENAS, LARGEST_KEPT, Arena
 
 Shape = tuple[int, ...]
 
 _HUGE_PAGE = 2 * 2**20
 _LINE = 64
 _WEIGHT_BLOCK = 64 * 2**20
-# An arena up to this size is kept for the next run. A larger one goes back to the system.
-_LARGEST_KEPT = 512 * 2**20
-_MOST_KEPT = 4
 _FIXED_BYTES = 2**20
 
 
@@ -76,7 +74,6 @@ class Memory:
     """Where the buffers of a network's runs come from. Thread-safe."""
 
     def __init__(self) -> None:
-        self._idle: list[tuple[np.ndarray, int]] = []
         self._lock = threading.Lock()
         self._fixed: np.ndarray | None = None
         self._fixed_turn = threading.Lock()
@@ -103,19 +100,16 @@ class Memory:
     def arena(self, sizes: Sequence[int]) -> Iterator[list[int]]:
         """The addresses of blocks of these many bytes."""
         offsets = _offsets(sizes)
-        with self._lock:
-            block, start = self._idle.pop() if self._idle else (None, 0)
-        if block is None or block.size < offsets[-1]:
+        if (arena := ARENAS.take(offsets[-1])) is None:
             # With room to spare, slowly growing requests do not each pay for new pages.
-            size = offsets[-1] * 2 if offsets[-1] * 2 <= _LARGEST_KEPT else offsets[-1]
+            size = offsets[-1] * 2 if offsets[-1] * 2 <= LARGEST_KEPT else offsets[-1]
             block = reserve(size, huge=sum(sizes[1:]) > _HUGE_PAGE // 2)
-            start = address_of(block)
+            arena = Arena(block, address_of(block))
+        arena.used = max(arena.used, offsets[-1])
         try:
-            yield [start + offset for offset in offsets[:-1]]
+            yield [arena.address + offset for offset in offsets[:-1]]
         finally:
-            with self._lock:
-                if block.size <= _LARGEST_KEPT and len(self._idle) < _MOST_KEPT:
-                    self._idle.append((block, start))
+            ARENAS.keep(arena)
 
 
 def _offsets(sizes: Sequence[int]) -> list[int]:
