@@ -140,6 +140,9 @@ class Calls:
         shapes: Mapping[str, Sequence[int]] | None = None,
         priority: int = 0,
         request_id: str | None = None,
+        sequence_id: int | str | None = None,
+        sequence_start: bool = False,
+        sequence_end: bool = False,
     ) -> Call[InferResult]:
         """Run a model on `inputs`: arrays, lists or DLPack tensors, converted to its types if their values survive.
 
@@ -147,6 +150,9 @@ class Calls:
         be in that format already, and an output comes back in it. `shapes` gives the user shape of an input whose
         format pads a dynamic number of channels. A higher `priority` runs first. `request_id` is what the server's log
         calls the request; by default it is random.
+
+        Requests with one `sequence_id` run in order, and the server carries the model's state between them. The first
+        sets `sequence_start` and the last `sequence_end`. Such a request is never sent twice.
         """
         if not isinstance(inputs, Mapping):
             raise TypeError(f"inputs must map each input's name to its value, not be a {type(inputs).__name__}")
@@ -162,20 +168,31 @@ class Calls:
             output_formats=output_formats,
             priority=priority,
         )
+        if sequence_id is not None or sequence_start or sequence_end:
+            _inference.set_sequence(request, sequence_id, sequence_start, sequence_end)
         deadline = _Deadline.after(timeout)
 
         def attempt(declared: _Inputs) -> Call[InferResult]:
             tensors = _inference.prepare(model, inputs, declared, formats, shapes)
+            if sequence_id:
+                # A step whose reply was lost may have run, and on a stream a second try would come after later steps.
+                # So it is not retried, and does without shared memory, whose failures are mended by a second try.
+                return _inference.exchange(request, tensors, b"", deadline.left())
             return self._retrying(lambda: _inference.send(request, tensors, self.regions, deadline.left), deadline)
 
         try:
-            return (yield from self._with_inputs(model, version, deadline, attempt))
+            return (yield from self._with_inputs(model, version, deadline, attempt, may_repeat=not sequence_id))
         except InferloomError as error:
             error.request_id = request.id
             raise
 
     def _with_inputs(
-        self, model: str, version: int | None, deadline: _Deadline, attempt: Callable[[_Inputs], Call[InferResult]]
+        self,
+        model: str,
+        version: int | None,
+        deadline: _Deadline,
+        attempt: Callable[[_Inputs], Call[InferResult]],
+        may_repeat: bool,
     ) -> Call[InferResult]:
         if (remembered := self._inputs.get((model, version))) is None:
             return (yield from attempt((yield from self._learn_inputs(model, version, deadline))))
@@ -184,6 +201,9 @@ class Calls:
         except InferloomError as error:
             # Someone else may have replaced the model with one that takes other types.
             if error.code != grpc.StatusCode.INVALID_ARGUMENT:
+                raise
+            if not may_repeat:
+                self._inputs.pop((model, version), None)
                 raise
             if (current := (yield from self._learn_inputs(model, version, deadline))) == remembered:
                 raise

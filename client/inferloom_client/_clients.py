@@ -13,7 +13,7 @@ from inferloom_client._drivers import AsyncDriver, BlockingDriver
 from inferloom_client._errors import InferloomError
 from inferloom_client._inference import snapshot
 from inferloom_client._network import RemoteNetwork
-from inferloom_client._pipeline import Pipeline
+from inferloom_client._pipeline import Pipeline, SequenceMarks
 from inferloom_client._registry import RemoteRegistry
 from inferloom_client._results import InferResult
 from inferloom_client._steps import Call
@@ -89,15 +89,26 @@ class Client(_Base):
         return RemoteRegistry(self._connection, self._calls, timeout)
 
     def infer_stream(
-        self, model: str, requests: Iterable[_Inputs], *, window: int = 32, **options: Any
+        self,
+        model: str,
+        requests: Iterable[_Inputs],
+        *,
+        window: int = 32,
+        sequence_id: int | str | None = None,
+        sequence_start: bool = False,
+        sequence_end: bool = False,
+        **options: Any,
     ) -> Iterator[InferResult | InferloomError]:
         """`infer` with `options` for each of `requests`, up to `window` at a time on one stream, in order.
 
         A request that fails gives its error in place of a result. A failure of the whole stream is raised.
+        With a `sequence_id` they are steps of that sequence: `sequence_start` is for the first, and `sequence_end` for
+        the last.
         """
+        marks = SequenceMarks(sequence_id, sequence_start, sequence_end)
         with closing(BlockingDriver(self._connection)) as driver, closing(Pipeline(window)) as pipeline:
-            for inputs in requests:
-                driver.run(pipeline.add(self._calls.infer(model, snapshot(inputs), **options)))
+            for inputs, place in marks.over(map(snapshot, requests)):
+                driver.run(pipeline.add(self._calls.infer(model, inputs, **place, **options)))
                 yield from pipeline.results()
             while pipeline:
                 driver.run(pipeline.wait())
@@ -131,12 +142,22 @@ class AsyncClient(_Base):
     infer = _awaitable(Calls.infer)
 
     async def infer_stream(
-        self, model: str, requests: Iterable[_Inputs] | AsyncIterable[_Inputs], *, window: int = 32, **options: Any
+        self,
+        model: str,
+        requests: Iterable[_Inputs] | AsyncIterable[_Inputs],
+        *,
+        window: int = 32,
+        sequence_id: int | str | None = None,
+        sequence_start: bool = False,
+        sequence_end: bool = False,
+        **options: Any,
     ) -> AsyncIterator[InferResult | InferloomError]:
         """As `Client.infer_stream`, for `async for`."""
+        marks = SequenceMarks(sequence_id, sequence_start, sequence_end)
+        arriving = requests if isinstance(requests, AsyncIterable) else _each(requests)
         with closing(AsyncDriver(self._connection)) as driver, closing(Pipeline(window)) as pipeline:
-            async for inputs in requests if isinstance(requests, AsyncIterable) else _each(requests):
-                await driver.run(pipeline.add(self._calls.infer(model, snapshot(inputs), **options)))
+            async for inputs, place in marks.over_async(snapshot(each) async for each in arriving):
+                await driver.run(pipeline.add(self._calls.infer(model, inputs, **place, **options)))
                 for result in pipeline.results():
                     yield result
             while pipeline:

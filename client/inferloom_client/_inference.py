@@ -1,5 +1,6 @@
 """One inference: the caller's values to a message, and the reply to arrays, through shared memory where it can."""
 
+import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -46,6 +47,16 @@ def snapshot(inputs: Mapping[str, object]) -> Mapping[str, object]:
         return inputs  # `infer` says what is wrong with them.
 
 
+def set_sequence(request: InferRequest, id: object, start: bool, end: bool) -> None:
+    request.sequence_start, request.sequence_end = bool(start), bool(end)
+    if isinstance(id, str):
+        request.sequence_name = id
+    elif isinstance(id, numbers.Integral) and 0 <= int(id) < 2**64:
+        request.sequence_number = int(id)
+    elif id is not None:
+        raise invalid_argument(f"{request.model}: sequence_id is {id!r}; expected text, or a whole number from 1 up")
+
+
 def send(
     request: InferRequest, tensors: list[codec.Tensor], regions: RegionPool, time_left: Callable[[], float | None]
 ) -> Call[InferResult]:
@@ -53,7 +64,7 @@ def send(
     if region := regions.take():
         answered = False
         try:
-            result = yield from _exchange(request, tensors, region.key, time_left())
+            result = yield from exchange(request, tensors, region.key, time_left())
             answered = True
             return result
         except InferloomError as error:
@@ -62,7 +73,7 @@ def send(
             regions.rest()
         finally:
             regions.give_back(region, answered)
-    return (yield from _exchange(request, tensors, b"", time_left()))
+    return (yield from exchange(request, tensors, b"", time_left()))
 
 
 def raise_error(reply: Any) -> None:
@@ -83,7 +94,7 @@ def _tensor(
     return codec.Tensor(descriptor, array)
 
 
-def _exchange(
+def exchange(
     request: InferRequest, tensors: list[codec.Tensor], region: bytes, timeout: float | None
 ) -> Call[InferResult]:
     request.shared_region = region

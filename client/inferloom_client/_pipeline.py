@@ -5,8 +5,9 @@ Each call still converts, retries and falls back by itself. Only its Infer excha
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from inferloom_client._errors import InferloomError
 from inferloom_client._results import InferResult
@@ -14,6 +15,9 @@ from inferloom_client._steps import Call, Outcome, Receive, Rpc, Send, resume
 
 # The server gives a request up by itself. Only if it says nothing for this much longer is the stream given up.
 _GRACE_SECONDS = 1
+
+_Inputs = Mapping[str, object]
+_Step = tuple[_Inputs, dict[str, Any]]
 
 
 @dataclass
@@ -23,6 +27,42 @@ class _Slot:
     result: InferResult | InferloomError | None = None
     # Whether the error is that of the model or the stream, which later requests would only repeat.
     is_fatal: bool = False
+
+
+class SequenceMarks:
+    """Gives each request of a stream the keywords of `infer` that place it in its sequence, if there is one.
+
+    The first request starts it and the last ends it. Which is last shows only afterwards, so with `end` each is held
+    back until the next has come.
+    """
+
+    def __init__(self, id: int | str | None, start: bool, end: bool) -> None:
+        self._id, self._start, self._end = id, start, end
+        self._held: list[_Inputs] = []
+
+    def over(self, requests: Iterable[_Inputs]) -> Iterator[_Step]:
+        for inputs in requests:
+            yield from self._add(inputs)
+        for inputs in self._held:
+            yield self._step(inputs, True)
+
+    async def over_async(self, requests: AsyncIterable[_Inputs]) -> AsyncIterator[_Step]:
+        async for inputs in requests:
+            for step in self._add(inputs):
+                yield step
+        for inputs in self._held:
+            yield self._step(inputs, True)
+
+    def _add(self, inputs: _Inputs) -> list[_Step]:
+        """Those that can be sent now."""
+        if not self._end:
+            return [self._step(inputs, False)]
+        ready, self._held = self._held, [inputs]
+        return [self._step(each, False) for each in ready]
+
+    def _step(self, inputs: _Inputs, end: bool) -> _Step:
+        start, self._start = self._start, False
+        return inputs, {"sequence_id": self._id, "sequence_start": start, "sequence_end": end}
 
 
 class Pipeline:

@@ -774,6 +774,10 @@ class InferRequest(_message.Message):
     PRIORITY_FIELD_NUMBER: _builtins.int
     TIMEOUT_MICROSECONDS_FIELD_NUMBER: _builtins.int
     SHARED_REGION_FIELD_NUMBER: _builtins.int
+    SEQUENCE_NUMBER_FIELD_NUMBER: _builtins.int
+    SEQUENCE_NAME_FIELD_NUMBER: _builtins.int
+    SEQUENCE_START_FIELD_NUMBER: _builtins.int
+    SEQUENCE_END_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     version: _builtins.int
     """Unset means the highest."""
@@ -793,6 +797,13 @@ class InferRequest(_message.Message):
     Tensor.shared), and the server may overwrite it with outputs. One request
     uses a region at a time, and never again after a failure. Scope: manage.
     """
+    sequence_number: _builtins.int
+    sequence_name: _builtins.str
+    """At most 256 characters. "7" and 7 are different sequences."""
+    sequence_start: _builtins.bool
+    """Opens the sequence with fresh state, even if it is open already."""
+    sequence_end: _builtins.bool
+    """Closes the sequence after this request."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]:
         """In any order, each of exactly the type that the model declares."""
@@ -817,14 +828,23 @@ class InferRequest(_message.Message):
         priority: _builtins.int = ...,
         timeout_microseconds: _builtins.int = ...,
         shared_region: _builtins.bytes = ...,
+        sequence_number: _builtins.int = ...,
+        sequence_name: _builtins.str = ...,
+        sequence_start: _builtins.bool = ...,
+        sequence_end: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_version", b"_version", "version", b"version"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_version", b"_version", "sequence_id", b"sequence_id", "sequence_name", b"sequence_name", "sequence_number", b"sequence_number", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_version", b"_version", "id", b"id", "inputs", b"inputs", "model", b"model", "output_formats", b"output_formats", "outputs", b"outputs", "priority", b"priority", "shared_region", b"shared_region", "timeout_microseconds", b"timeout_microseconds", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_version", b"_version", "id", b"id", "inputs", b"inputs", "model", b"model", "output_formats", b"output_formats", "outputs", b"outputs", "priority", b"priority", "sequence_end", b"sequence_end", "sequence_id", b"sequence_id", "sequence_name", b"sequence_name", "sequence_number", b"sequence_number", "sequence_start", b"sequence_start", "shared_region", b"shared_region", "timeout_microseconds", b"timeout_microseconds", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__version: _TypeAlias = _typing.Literal["version"]  # noqa: Y015
     _WhichOneofArgType__version: _TypeAlias = _typing.Literal["_version", b"_version"]  # noqa: Y015
+    _WhichOneofReturnType_sequence_id: _TypeAlias = _typing.Literal["sequence_number", "sequence_name"]  # noqa: Y015
+    _WhichOneofArgType_sequence_id: _TypeAlias = _typing.Literal["sequence_id", b"sequence_id"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__version) -> _WhichOneofReturnType__version | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_sequence_id) -> _WhichOneofReturnType_sequence_id | None: ...
 
 Global___InferRequest: _TypeAlias = InferRequest  # noqa: Y015
 

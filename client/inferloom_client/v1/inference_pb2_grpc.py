@@ -45,7 +45,7 @@ class InferenceServiceStub(object):
 
     An UNAVAILABLE that an immediate retry would not mend, such as a full queue,
     carries the standard trailer "grpc-retry-pushback-ms". List, Describe and
-    Infer change nothing, so they are safe to send again.
+    Infer outside a sequence change nothing, so they are safe to send again.
 
     By default the server accepts messages of up to 256 MiB. Most gRPC libraries
     accept replies of only 4 MiB until their own limit is raised.
@@ -114,7 +114,7 @@ class InferenceServiceServicer(object):
 
     An UNAVAILABLE that an immediate retry would not mend, such as a full queue,
     carries the standard trailer "grpc-retry-pushback-ms". List, Describe and
-    Infer change nothing, so they are safe to send again.
+    Infer outside a sequence change nothing, so they are safe to send again.
 
     By default the server accepts messages of up to 256 MiB. Most gRPC libraries
     accept replies of only 4 MiB until their own limit is raised.
@@ -248,7 +248,7 @@ class InferenceService(object):
 
     An UNAVAILABLE that an immediate retry would not mend, such as a full queue,
     carries the standard trailer "grpc-retry-pushback-ms". List, Describe and
-    Infer change nothing, so they are safe to send again.
+    Infer outside a sequence change nothing, so they are safe to send again.
 
     By default the server accepts messages of up to 256 MiB. Most gRPC libraries
     accept replies of only 4 MiB until their own limit is raised.
