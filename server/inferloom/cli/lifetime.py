@@ -12,21 +12,23 @@ from pathlib import Path
 
 import uvloop
 
+from inferloom.budget import LEDGER
 from inferloom.cli import logs, terminal
 from inferloom.errors import DeviceError, UnavailableError
-from inferloom.rpc.access import Access
+from inferloom.rpc.handlers import InferenceHandlers
 from inferloom.rpc.inference import InferenceService
 from inferloom.rpc.network import NetworkService
 from inferloom.rpc.open.service import OpenService
 from inferloom.rpc.registry import RegistryService
-from inferloom.rpc.requests import Requests
 from inferloom.rpc.server import Listener, Server, Service, join_address
-from inferloom.rpc.streams import Streams
 from inferloom.rpc.workspace import GraphService
+from inferloom.serving.access import Access
 from inferloom.serving.admission import Admission, RequestLimits
 from inferloom.serving.catalogue import Catalogue
+from inferloom.serving.inference import Inference
 from inferloom.serving.loading import Loader
 from inferloom.serving.metrics import Metrics
+from inferloom.serving.records import Recorder
 from inferloom.serving.repository import Repository
 from inferloom.serving.settings import ModelSettings
 from inferloom.serving.sources import Place
@@ -50,6 +52,7 @@ class Settings:
     max_upload_bytes: int
     workspaces: HoldingLimits
     memory_limit: int | None
+    memory_budget: int | None
     keep_uploads: Path | None
     watch_interval: float | None
     drain_delay: float
@@ -63,6 +66,7 @@ def run(settings: Settings) -> None:
     sys.setswitchinterval(0.0001)
     # What has been imported lasts for ever, so collections need not pause requests to look at it.
     gc.freeze()
+    LEDGER.budget = settings.memory_budget or LEDGER.budget
     with suppress(asyncio.CancelledError):
         uvloop.run(_serve(settings))
 
@@ -120,15 +124,16 @@ def _assemble(
     settings: Settings, repository: Repository, catalogue: Catalogue, store: UploadStore, metrics: Metrics
 ) -> Server:
     stopping, batching = asyncio.Event(), settings.models.batching
-    admission = Admission(settings.requests, metrics, settings.log_requests)
+    admission = Admission(settings.requests, metrics)
     uploads = Uploads(store, repository, settings.max_upload_bytes, evicted=settings.memory_limit is not None)
-    requests = Requests(repository, settings.access, admission)
+    inference = Inference(repository, settings.access, admission, Recorder(metrics, settings.log_requests))
     # A stream may have one batch running and the next one waiting, but cannot fill a queue by itself.
-    streams = Streams(admission, min(2 * batching.max_batch, batching.max_queue), stopping)
+    window = min(2 * batching.max_batch, batching.max_queue)
+    handlers = InferenceHandlers(inference, settings.access, admission, window, stopping)
     services: list[Service] = [
-        InferenceService(repository, uploads, settings.access, requests, streams),
+        InferenceService(repository, uploads, settings.access, handlers),
         NetworkService(repository, settings.access, admission, stopping),
-        OpenService(repository, catalogue, uploads, settings.access, admission, streams),
+        OpenService(repository, catalogue, uploads, settings.access, handlers),
         GraphService(
             repository, uploads, settings.access, admission, settings.models.options, settings.workspaces, stopping
         ),

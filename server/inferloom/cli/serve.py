@@ -103,6 +103,13 @@ class WireLimits:
     max_queued_bytes: Annotated[
         int, size_flag("--max-queued-bytes", "The total size of the requests that are waiting or running.")
     ] = 1 << 30
+    memory_budget: Annotated[
+        int | None,
+        size_flag(
+            "--memory-budget",
+            "The total for requests, unsent replies, kept arenas and state. By default half of the memory allowed.",
+        ),
+    ] = None
     max_upload_bytes: Annotated[int, size_flag("--max-upload-bytes", "The largest upload.")] = 16 << 30
     max_streams: Annotated[int, flag("--max-streams", "The most open streams, sessions and workspaces.", min=0)] = 256
     max_workspace_handles: Annotated[
@@ -170,9 +177,9 @@ def serve(
 
     from inferloom.cli import lifetime
     from inferloom.plugins import registry
-    from inferloom.rpc.access import Access
     from inferloom.rpc.server import Listener, read_credentials, resolve_host
     from inferloom.runtime import Options
+    from inferloom.serving.access import Access
     from inferloom.serving.admission import RequestLimits
     from inferloom.serving.batching import BatchLimits
     from inferloom.serving.sequences import SequenceLimits
@@ -206,6 +213,7 @@ def serve(
         max_upload_bytes=wire.max_upload_bytes,
         workspaces=HoldingLimits(wire.max_workspace_handles, wire.max_workspace_nodes),
         memory_limit=life.memory_limit,
+        memory_budget=wire.memory_budget,
         keep_uploads=kept,
         watch_interval=life.watch_interval if life.watch else None,
         drain_delay=life.drain_delay,

@@ -11,12 +11,13 @@ from typing import Any
 import grpc
 
 from inferloom.errors import InvalidArgumentError
-from inferloom.rpc.access import Access
-from inferloom.rpc.reading import metadata_of, parse, version_of
-from inferloom.rpc.requests import Requests
+from inferloom.rpc.callers import credentials_of
+from inferloom.rpc.handlers import InferenceHandlers
+from inferloom.rpc.reading import parse, version_of
+from inferloom.rpc.requests import NativeRequest
 from inferloom.rpc.status import Context, answering_errors
-from inferloom.rpc.streams import Streams
 from inferloom.serving import sources
+from inferloom.serving.access import Access
 from inferloom.serving.model import Model
 from inferloom.serving.repository import Loaded, Repository
 from inferloom.serving.uploads import Uploads
@@ -28,14 +29,11 @@ from inferloom_client.v1 import inference_pb2 as messages
 class InferenceService:
     name = messages.DESCRIPTOR.services_by_name["InferenceService"].full_name
 
-    def __init__(
-        self, repository: Repository, uploads: Uploads, access: Access, requests: Requests, streams: Streams
-    ) -> None:
+    def __init__(self, repository: Repository, uploads: Uploads, access: Access, inference: InferenceHandlers) -> None:
         self._repository = repository
         self._uploads = uploads
         self._access = access
-        self._requests = requests
-        self._streams = streams
+        self._inference = inference
 
     def handlers(self) -> dict[str, grpc.RpcMethodHandler]:
         return {
@@ -44,12 +42,12 @@ class InferenceService:
             "Unload": grpc.unary_unary_rpc_method_handler(answering_errors(self._unload)),
             "List": grpc.unary_unary_rpc_method_handler(answering_errors(self._list)),
             "Describe": grpc.unary_unary_rpc_method_handler(answering_errors(self._describe)),
-            "Infer": grpc.unary_unary_rpc_method_handler(answering_errors(self._infer)),
-            "InferStream": grpc.stream_stream_rpc_method_handler(answering_errors(self._infer_stream)),
+            "Infer": self._inference.unary(NativeRequest),
+            "InferStream": self._inference.stream(NativeRequest),
         }
 
     async def _load(self, buffer: bytes, context: Context) -> None:
-        self._access.require_manage(metadata_of(context), "loading a model")
+        self._access.require_manage(credentials_of(context), "loading a model")
         request = parse(messages.LoadRequest, buffer)
         name, location = sources.check_name(request.model), sources.locate(request.source)
 
@@ -65,10 +63,10 @@ class InferenceService:
             return await self._repository.load_versions(change, await asyncio.to_thread(find_allowed), progress)
 
         with self._repository.accept(name) as change:
-            await _narrate(context, messages.LoadResponse, load)
+            await _load_with_progress(context, messages.LoadResponse, load)
 
     async def _upload(self, buffers: AsyncIterator[bytes], context: Context) -> None:
-        self._access.require_manage(metadata_of(context), "uploading a model")
+        self._access.require_manage(credentials_of(context), "uploading a model")
         parts = (parse(messages.UploadRequest, buffer) async for buffer in buffers)
         first = await anext(parts, None)
         if first is None or not first.HasField("header"):
@@ -88,7 +86,7 @@ class InferenceService:
             return await self._uploads.load(change, version, size, external_files, chunks(), progress, settings)
 
         with self._uploads.accept(name, [version := version_of(header)]) as change:
-            await _narrate(context, messages.UploadResponse, load)
+            await _load_with_progress(context, messages.UploadResponse, load)
 
     def _settings(self, name: str, sent: messages.LoadSettings) -> dict[str, Any]:
         settings = read_settings(sent)
@@ -100,13 +98,13 @@ class InferenceService:
         return settings
 
     async def _unload(self, buffer: bytes, context: Context) -> bytes:
-        self._access.require_manage(metadata_of(context), "unloading a model")
+        self._access.require_manage(credentials_of(context), "unloading a model")
         request = parse(messages.UnloadRequest, buffer)
         await self._uploads.unload(request.model, version_of(request), request.delete_uploads)
         return messages.UnloadResponse().SerializeToString()
 
     async def _list(self, buffer: bytes, context: Context) -> bytes:
-        self._access.require_use(metadata_of(context))
+        self._access.require_use(credentials_of(context))
         infos = (
             model_info(entry.model) if entry.model else messages.ModelInfo(name=entry.name, version=entry.version)
             for entry in await self._repository.list_entries()
@@ -114,7 +112,7 @@ class InferenceService:
         return messages.ListResponse(models=infos).SerializeToString()
 
     async def _describe(self, buffer: bytes, context: Context) -> bytes:
-        self._access.require_use(metadata_of(context))
+        self._access.require_use(credentials_of(context))
         request = parse(messages.DescribeRequest, buffer)
         model = await self._repository.find(request.model, version_of(request))
         shapes = {name: tuple(shape.sizes) for name, shape in request.shapes.items()}
@@ -122,20 +120,11 @@ class InferenceService:
         description = await model.describe(shapes, formats, request.profile if request.HasField("profile") else None)
         return messages.DescribeResponse(
             description=write_description(model_info(model), description),
-            shared_memory=self._access.shared_memory and self._access.may_manage(metadata_of(context)),
+            shared_memory=self._access.shared_memory and self._access.may_manage(credentials_of(context)),
         ).SerializeToString()
 
-    async def _infer(self, buffer: bytes, context: Context) -> bytes:
-        return await self._requests.answer(
-            buffer, metadata_of(context), messages.InferResponse(), context.time_remaining()
-        )
 
-    async def _infer_stream(self, buffers: AsyncIterator[bytes], context: Context) -> None:
-        self._access.require_use(metadata_of(context))
-        await self._streams.serve(buffers, context, self._requests.answer_on_stream)
-
-
-async def _narrate(
+async def _load_with_progress(
     context: Context,
     reply_type: type[messages.LoadResponse | messages.UploadResponse],
     load: Callable[[sources.Progress], Coroutine[Any, Any, Loaded]],

@@ -8,11 +8,12 @@ from typing import Any
 import grpc
 
 from inferloom.rpc import layers
-from inferloom.rpc.access import Access
-from inferloom.rpc.reading import decoding, metadata_of, parse
+from inferloom.rpc.callers import UnaryCaller, credentials_of
+from inferloom.rpc.reading import decoding, parse
 from inferloom.rpc.sessions import Sessions, find_network
 from inferloom.rpc.status import Context, answering_errors
 from inferloom.runtime.network import Network
+from inferloom.serving.access import Access
 from inferloom.serving.admission import Admission
 from inferloom.serving.inspection import Inspected, profile
 from inferloom.serving.repository import Repository
@@ -48,14 +49,22 @@ class NetworkService:
 
     def _question(self, request_type: Any, answer: Callable[[Inspected, Any], bytes]) -> grpc.RpcMethodHandler:
         async def handle(buffer: bytes, context: Context) -> bytes:
-            self._access.require_manage(metadata_of(context), _ACTION)
+            self._access.require_manage(credentials_of(context), _ACTION)
             request = parse(request_type, buffer)
-            return await asyncio.to_thread(answer, await find_network(self._repository, request.network), request)
+            claim = UnaryCaller(context, self._admission).claim()
+            size = self._admission.estimate_reply(len(buffer), None)
+            while True:
+                await claim.reserve(size, len(buffer))
+                reply = await asyncio.to_thread(answer, await find_network(self._repository, request.network), request)
+                if claim.keep(size := len(reply)):
+                    claim.settle(size)
+                    return reply
+                del reply
 
         return grpc.unary_unary_rpc_method_handler(answering_errors(handle))
 
     async def _profile(self, buffer: bytes, context: Context) -> bytes:
-        self._access.require_manage(metadata_of(context), _ACTION)
+        self._access.require_manage(credentials_of(context), _ACTION)
         with decoding(messages.ProfileRequest):
             request, payloads = codec.parse(messages.ProfileRequest, "inputs", buffer)
         with self._admission.holding(len(buffer)):
@@ -64,7 +73,7 @@ class NetworkService:
         return messages.ProfileResponse(timings=map(write_timing, timings)).SerializeToString()
 
     async def _session(self, buffers: AsyncIterator[bytes], context: Context) -> None:
-        self._access.require_manage(metadata_of(context), "opening a session")
+        self._access.require_manage(credentials_of(context), "opening a session")
         await self._sessions.serve(buffers, context)
 
 

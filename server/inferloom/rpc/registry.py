@@ -11,10 +11,11 @@ from google.protobuf import json_format
 
 from inferloom.errors import InvalidArgumentError
 from inferloom.plugins import registry
-from inferloom.rpc.access import Access
-from inferloom.rpc.reading import metadata_of, parse, version_of
+from inferloom.rpc.callers import credentials_of
+from inferloom.rpc.reading import parse, version_of
 from inferloom.rpc.status import Context, answering_errors
 from inferloom.runtime.network import Network
+from inferloom.serving.access import Access
 from inferloom.serving.repository import Repository
 from inferloom_client.v1 import registry_pb2 as messages
 
@@ -66,19 +67,19 @@ class RegistryService:
             return json_format.ParseDict(plain, response_type()).SerializeToString()
 
         async def call(buffer: bytes, context: Context) -> bytes:
-            self._access.require_use(metadata_of(context))
+            self._access.require_use(credentials_of(context))
             return await asyncio.to_thread(answer, buffer)
 
         return call
 
     async def _check_prototype(self, buffer: bytes, context: Context) -> bytes:
-        self._access.require_use(metadata_of(context))
+        self._access.require_use(credentials_of(context))
         request = parse(messages.CheckPrototypeRequest, buffer)
         model = await self._repository.find(request.model, version_of(request))
         compatible = await asyncio.to_thread(registry.is_compatible, request.prototype, Network(model.engine))
         return messages.CheckPrototypeResponse(compatible=compatible).SerializeToString()
 
     async def _create_layer(self, buffer: bytes, context: Context) -> bytes:
-        self._access.require_manage(metadata_of(context), "creating a layer")
+        self._access.require_manage(credentials_of(context), "creating a layer")
         model = await asyncio.to_thread(_create, parse(messages.CreateLayerRequest, buffer))
         return messages.CreateLayerResponse(model=model).SerializeToString()

@@ -1,7 +1,8 @@
 """The Session stream: one request at a time, each turned into a call on the stream's own session."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,8 @@ import numpy as np
 from inferloom.errors import InvalidArgumentError
 from inferloom.rpc import layers
 from inferloom.rpc.reading import decoding, parse, version_of
-from inferloom.rpc.status import Context, StoppingError, explain
-from inferloom.rpc.streams import unless_stopping
+from inferloom.rpc.status import Context, StoppingError, write_error
+from inferloom.rpc.streams import send, unless_stopping
 from inferloom.runtime.session import LocalSession
 from inferloom.serving.admission import Admission
 from inferloom.serving.inspection import Inspected, Worker, inspect, open_session
@@ -35,7 +36,7 @@ class Sessions:
         self._stopping = stopping
 
     async def serve(self, buffers: AsyncIterator[bytes], context: Context) -> None:
-        with self._admission.streaming():
+        with self._admission.streaming() as share:
             first = parse(SessionRequest, await self._next(buffers) or b"")
             if not first.HasField("open"):
                 raise InvalidArgumentError("a session begins with `open`")
@@ -48,7 +49,7 @@ class Sessions:
                 )
                 await context.write(SessionResponse(open=opened).SerializeToString())
                 while (buffer := await self._next(buffers)) is not None:
-                    await self._answer(session, worker, buffer, context)
+                    await self._answer(session, worker, buffer, partial(send, context, share))
 
     async def _next(self, buffers: AsyncIterator[bytes]) -> bytes | None:
         received: list[bytes | None] = []
@@ -60,19 +61,19 @@ class Sessions:
             raise StoppingError("the server is stopping")
         return received[0]
 
-    async def _answer(self, session: LocalSession, worker: Worker, buffer: bytes, context: Context) -> None:
+    async def _answer(
+        self, session: LocalSession, worker: Worker, buffer: bytes, write: Callable[[bytes], Awaitable[None]]
+    ) -> None:
         replies, is_last = _replies(session, buffer), False
         while not is_last:
             try:
+                self._admission.require_reply_room()
                 with self._admission.holding(len(buffer)):
                     answer, is_last = await worker.run(next, replies)
             except Exception as error:
                 self._repository.notice(error)
-                reply = SessionResponse(graph_revision=session.revision)
-                code, reply.error.message = explain(error)
-                reply.error.code = code.value[0]
-                answer, is_last = reply.SerializeToString(), True
-            await context.write(answer)
+                answer, is_last = write_error(SessionResponse(graph_revision=session.revision), error), True
+            await write(answer)
 
 
 def _replies(session: LocalSession, buffer: bytes) -> Iterator[tuple[bytes, bool]]:

@@ -38,6 +38,13 @@ def explain(error: Exception) -> tuple[grpc.StatusCode, str]:
     return grpc.StatusCode[status_of(error)], _shorten(message)
 
 
+def write_error(reply: Any, error: Exception) -> bytes:
+    """`reply`, a message of one of our streams, with its `error` field set."""
+    code, reply.error.message = explain(error)
+    reply.error.code = code.value[0]
+    return reply.SerializeToString()
+
+
 def answering_errors(
     handler: Callable[[Any, Context], Awaitable[_Result]],
 ) -> Callable[[Any, Context], Awaitable[_Result]]:

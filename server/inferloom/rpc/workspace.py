@@ -11,16 +11,18 @@ import onnx
 from google.protobuf.message import EncodeError
 
 from inferloom.errors import InvalidArgumentError, ResourceExhaustedError
-from inferloom.rpc.access import Access
+from inferloom.rpc.callers import credentials_of
 from inferloom.rpc.inference import model_info
-from inferloom.rpc.reading import metadata_of, parse, version_of
-from inferloom.rpc.status import Context, StoppingError, answering_errors, explain
-from inferloom.rpc.streams import unless_stopping
+from inferloom.rpc.reading import parse, version_of
+from inferloom.rpc.status import Context, StoppingError, answering_errors, write_error
+from inferloom.rpc.streams import send, unless_stopping
 from inferloom.runtime import Options
 from inferloom.serving import sources
+from inferloom.serving.access import Access
 from inferloom.serving.admission import Admission
 from inferloom.serving.loading import unreported
 from inferloom.serving.repository import Repository
+from inferloom.serving.shares import Share
 from inferloom.serving.uploads import Uploads
 from inferloom.symbol.calls import Calls
 from inferloom.symbol.graphs import Graph
@@ -57,22 +59,20 @@ class GraphService:
         return {"Workspace": grpc.stream_stream_rpc_method_handler(answering_errors(self._workspace))}
 
     async def _workspace(self, buffers: AsyncIterator[bytes], context: Context) -> None:
-        self._access.require_manage(metadata_of(context), "a workspace")
+        self._access.require_manage(credentials_of(context), "a workspace")
         workspace = _Workspace(Calls(self._options), Holdings(self._limits))
 
-        async def answer_all() -> None:
+        async def answer_all(share: Share) -> None:
             async for buffer in buffers:
                 try:
-                    reply = await self._answer(workspace, buffer)
+                    reply = (await self._answer(workspace, buffer)).SerializeToString()
                 except Exception as error:
-                    reply = _Response()
-                    code, reply.error.message = explain(error)
-                    reply.error.code = code.value[0]
-                await context.write(reply.SerializeToString())
+                    reply = write_error(_Response(), error)
+                await send(context, share, reply)
 
         try:
-            with self._admission.streaming():
-                if not await unless_stopping(answer_all(), self._stopping):
+            with self._admission.streaming() as share:
+                if not await unless_stopping(answer_all(share), self._stopping):
                     raise StoppingError("the server is stopping")
         finally:
             workspace.holdings = Holdings(self._limits)
@@ -85,6 +85,7 @@ class GraphService:
             if request.release:
                 return _Response()
             raise InvalidArgumentError("the request has no call that this server knows")
+        self._admission.require_reply_room()
         call = getattr(request, name)
         if name == "from_model":
             model = await self._repository.find(call.model, version_of(call))

@@ -15,7 +15,8 @@ from inferloom.errors import FailedPreconditionError, PermissionDeniedError, Una
 from inferloom.serving.model import Model
 from inferloom.serving.sources import HubFile
 
-Metadata = Iterable[tuple[str, str | bytes]]
+Credentials = bytes
+"""The token that a caller presents. Empty if it presents none."""
 
 
 @dataclass(frozen=True)
@@ -33,41 +34,41 @@ class Access:
     def manage_is_open(self) -> bool:
         return self.local and self.token is None and self.admin_token is None
 
-    def may_manage(self, metadata: Metadata) -> bool:
-        return self.manage_is_open or _matches(_bearer(metadata), self.admin_token)
+    def may_manage(self, credentials: Credentials) -> bool:
+        return self.manage_is_open or _matches(credentials, self.admin_token)
 
-    def require_use(self, metadata: Metadata) -> None:
+    def require_use(self, credentials: Credentials) -> None:
         if self.token is None:
             return
-        given = _bearer(metadata)
-        if not (_matches(given, self.token) or _matches(given, self.admin_token)):
-            raise UnauthenticatedError("the token is wrong" if given else "this server needs a token")
+        if not (_matches(credentials, self.token) or _matches(credentials, self.admin_token)):
+            raise UnauthenticatedError("the token is wrong" if credentials else "this server needs a token")
 
-    def require_manage(self, metadata: Metadata, action: str) -> None:
+    def require_manage(self, credentials: Credentials, action: str) -> None:
         """`action` begins the refusal: "loading a model"."""
-        if self.may_manage(metadata):
+        if self.may_manage(credentials):
             return
-        self.require_use(metadata)
-        given = _bearer(metadata)
+        self.require_use(credentials)
         if self.admin_token is None:
             reason = "has a token set" if self.local else "listens beyond loopback"
             raise PermissionDeniedError(
                 f"{action} needs an admin token, since this server {reason}; "
                 "start it with --admin-token-file or INFERLOOM_ADMIN_TOKEN"
             )
-        if _matches(given, self.token):
+        if _matches(credentials, self.token):
             raise PermissionDeniedError(f"{action} needs the admin token, not the ordinary one")
-        raise UnauthenticatedError(f"{action} needs the admin token" + (", and this one is wrong" if given else ""))
+        raise UnauthenticatedError(
+            f"{action} needs the admin token" + (", and this one is wrong" if credentials else "")
+        )
 
-    def require_outputs(self, metadata: Metadata, model: Model, names: Iterable[str]) -> None:
+    def require_outputs(self, credentials: Credentials, model: Model, names: Iterable[str]) -> None:
         for name in names:
             if name not in model.outputs:
                 action = f"{model.name}: {name!r} is not among the outputs ({', '.join(model.outputs)}), and "
-                return self.require_manage(metadata, action + "reading an inner tensor")
+                return self.require_manage(credentials, action + "reading an inner tensor")
 
-    def require_shared_memory(self, metadata: Metadata) -> None:
+    def require_shared_memory(self, credentials: Credentials) -> None:
         """A failed precondition, so that a client sends the request again without it."""
-        if not (self.shared_memory and self.may_manage(metadata)):
+        if not (self.shared_memory and self.may_manage(credentials)):
             raise FailedPreconditionError("shared memory needs --allow-shared-memory and the manage scope")
 
     def require_location(self, name: str, location: Path | HubFile) -> None:
@@ -91,13 +92,10 @@ class Access:
         return any(real.is_relative_to(os.path.realpath(folder)) for folder in self.folders)
 
 
-def _bearer(metadata: Metadata) -> bytes:
-    for key, value in metadata:
-        if key == "authorization" and isinstance(value, str):
-            scheme, _, token = value.partition(" ")
-            if scheme.lower() == "bearer":
-                return token.strip().encode(errors="replace")
-    return b""
+def read_bearer(authorization: str) -> Credentials:
+    """From the text of an `authorization` header."""
+    scheme, _, token = authorization.partition(" ")
+    return token.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
 
 
 def _matches(given: bytes, token: str | None) -> bool:

@@ -1,20 +1,19 @@
-"""The room for requests in the server, and the record of how each ended. Lives on the event loop."""
+"""The room in the server for requests, streams and each client's replies. Lives on the event loop."""
 
-import logging
-import random
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
-from inferloom.errors import Error, ResourceExhaustedError, UnavailableError
-from inferloom.serving.metrics import Metrics, outcome_of
-from inferloom.serving.model import Model
+from inferloom.budget import LEDGER
+from inferloom.errors import ResourceExhaustedError, UnavailableError
+from inferloom.serving.metrics import Metrics
+from inferloom.serving.shares import Claim, Share, no_room
 
-_log = logging.getLogger(__name__)
-
-_FAILURES_LOGGED_A_SECOND = 20
-_LONGEST_LOGGED_TEXT = 500
+_STREAM_SHARES = 8
+# One connection may carry the unary calls of many threads, or of a proxy's clients.
+_STREAM_SHARES_OF_A_CONNECTION = 4
+_UNKNOWN_REPLIES_IN_A_SHARE = 4
 
 
 @dataclass(frozen=True)
@@ -24,102 +23,72 @@ class RequestLimits:
     max_streams: int
 
 
-def new_id() -> str:
-    return f"{random.getrandbits(64):016x}"
-
-
-class Record:
-    """What is known of a request so far. As a context, it counts and logs the request by how the block ends."""
-
-    model: Model | None = None
-    request_bytes = response_bytes = shared_bytes = 0
-
-    def __init__(self, id: str, finish: Callable[["Record", str, str, float], None]) -> None:
-        self.id, self._finish, self._start = id, finish, time.perf_counter()
-
-    def __enter__(self) -> "Record":
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is None:
-            return self._finish(self, "ok", "", time.perf_counter() - self._start)
-        reason = str(error) if isinstance(error, Error) else type(error).__name__
-        self._finish(self, outcome_of(error), reason, time.perf_counter() - self._start)
-
-
-class _Room:
-    def __init__(self, admission: "Admission", size: int) -> None:
-        self._admission, self._size = admission, size
+class _Queued:
+    def __init__(self, size: int) -> None:
+        self._size = size
 
     def __enter__(self) -> None:
-        self._admission._bytes += self._size
+        if not LEDGER.take("requests", self._size):
+            raise no_room(self._size, "the request")
 
     def __exit__(self, *error: object) -> None:
-        self._admission._bytes -= self._size
+        LEDGER.give_back("requests", self._size)
 
 
 class Admission:
-    """Failed requests are logged, but not so many that a flood of them slows the server. `log_all` logs every one."""
-
-    def __init__(self, limits: RequestLimits, metrics: Metrics, log_all: bool) -> None:
+    def __init__(self, limits: RequestLimits, metrics: Metrics) -> None:
         self.limits = limits
-        self._metrics = metrics
-        self._log_all = log_all
-        self._bytes = self._streams = 0
-        self._second = self._logged = 0
-        metrics.queued_bytes.set_function(lambda: self._bytes)
-        metrics.open_streams.set_function(lambda: self._streams)
+        # What one stream may hold of requests, and again of replies.
+        self.share_bytes = max(1, min(limits.max_queued_bytes, LEDGER.budget) // _STREAM_SHARES)
+        self._streams: set[Share] = set()
+        self._connections: dict[str, Share] = {}
+        metrics.open_streams.set_function(lambda: len(self._streams))
+        metrics.throttled_requests.set_function(
+            lambda: sum(len(share.waiting) for share in (*self._streams.copy(), *self._connections.copy().values()))
+        )
 
-    def holding(self, size: int) -> _Room:
+    def holding(self, size: int) -> _Queued:
         """Room for a request of `size` bytes, for a `with` block. Raises at once if there is none."""
-        limits = self.limits
-        if size <= limits.max_message_bytes and self._bytes + size <= limits.max_queued_bytes:
-            return _Room(self, size)
+        limits, held = self.limits, LEDGER.held["requests"]
+        if size <= limits.max_message_bytes and held + size <= limits.max_queued_bytes:
+            return _Queued(size)
         for flag, limit in (("message", limits.max_message_bytes), ("queued", limits.max_queued_bytes)):
             if size > limit:
                 raise ResourceExhaustedError(f"the request is {size} bytes, and --max-{flag}-bytes is {limit}")
         raise UnavailableError(
-            f"the server holds {self._bytes} bytes of requests and has no room for {size} more "
+            f"the server holds {held} bytes of requests and has no room for {size} more "
             f"(--max-queued-bytes is {limits.max_queued_bytes}); try again later"
         )
 
     @contextmanager
-    def streaming(self) -> Iterator[None]:
-        if self._streams >= self.limits.max_streams:
-            raise UnavailableError(f"the server has {self._streams} streams open (--max-streams); try again later")
-        self._streams += 1
+    def streaming(self) -> Iterator[Share]:
+        """A place for one stream, and its share of the room for replies."""
+        if len(self._streams) >= self.limits.max_streams:
+            raise UnavailableError(f"the server has {len(self._streams)} streams open (--max-streams); try again later")
+        self._streams.add(share := Share(self.share_bytes))
         try:
-            yield
+            yield share
         finally:
-            self._streams -= 1
+            self._streams.remove(share)
+            share.close()
 
-    def recording(self, request_id: str) -> Record:
-        """A request with no id gets one if it is logged."""
-        return Record(request_id, self._finish)
+    def claim(self, connection: str) -> Claim:
+        """For a unary call, in the share of its connection."""
+        if (share := self._connections.get(connection)) is None:
+            limit = self.share_bytes * _STREAM_SHARES_OF_A_CONNECTION
+            share = Share(limit, self.share_bytes, on_empty=partial(self._connections.pop, connection))
+            self._connections[connection] = share
+        return share.claim()
 
-    def _finish(self, record: Record, outcome: str, reason: str, seconds: float) -> None:
-        model = record.model
-        if model:
-            metrics = model.metrics
-            metrics.requests[outcome] += 1
-            metrics.request_bytes += record.request_bytes
-            if outcome == "ok":
-                metrics.response_bytes += record.response_bytes
-                metrics.request_duration.observe(seconds)
-        else:
-            self._metrics.unrouted[outcome] += 1
-        if record.shared_bytes:
-            self._metrics.shared_bytes.inc(record.shared_bytes)
-        if not self._log_all and (outcome == "ok" or not self._may_log_failure()):
-            return
-        request_id, reason = record.id[:_LONGEST_LOGGED_TEXT] or new_id(), reason[:_LONGEST_LOGGED_TEXT]
-        fields = {"request_id": request_id, "outcome": outcome, "seconds": round(seconds, 6)}
-        if model:
-            fields |= {"model": model.name, "version": model.version}
-        _log.info("Request %r: %s%s", request_id, outcome, reason and f": {reason!r}", extra={"fields": fields})
+    def estimate_reply(self, request_bytes: int, expansion: float | None) -> int:
+        """The room to reserve. With nothing to judge by, enough that a client has only a few such requests running."""
+        if expansion is None:
+            return self.share_bytes // _UNKNOWN_REPLIES_IN_A_SHARE
+        return min(int(request_bytes * expansion), self.share_bytes)
 
-    def _may_log_failure(self) -> bool:
-        if (second := int(time.monotonic())) != self._second:
-            self._second, self._logged = second, 0
-        self._logged += 1
-        return self._logged <= _FAILURES_LOGGED_A_SECOND
+    def require_reply_room(self) -> None:
+        """Before a call of a session or a workspace, whose reply cannot be refused once the call has taken effect."""
+        if (held := LEDGER.held["replies"]) > LEDGER.budget // 2:
+            raise UnavailableError(
+                f"the server holds {held} bytes of unsent replies (--memory-budget is {LEDGER.budget}); try again later"
+            )

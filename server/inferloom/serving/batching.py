@@ -77,11 +77,11 @@ class BatchQueue(Generic[_Request]):
         return not (self._unfinished or self._closed)
 
     async def run(
-        self, request: _Request, elements: int, priority: int, deadline: float, patience: float | None
+        self, request: _Request, elements: int, priority: int, deadline: float, queue_timeout: float | None
     ) -> None:
         """Returns once the request has run. If the caller is cancelled, it is dropped, or stopped if it has begun.
 
-        It does not begin after `deadline`, on the monotonic clock, nor once it has waited `patience` seconds.
+        It does not begin after `deadline`, on the monotonic clock, nor once it has waited `queue_timeout` seconds.
         """
         entry = _Entry(self._loop.create_future(), request, time.monotonic(), deadline)
         with self._changed:
@@ -92,7 +92,9 @@ class BatchQueue(Generic[_Request]):
             ticket = self._waiting.add(entry, elements, priority)
             self._metrics.queue_depth.inc()
             self._changed.notify()
-        timer = self._loop.call_later(patience, self._give_up, entry, ticket, patience) if patience else None
+        timer = (
+            self._loop.call_later(queue_timeout, self._give_up, entry, ticket, queue_timeout) if queue_timeout else None
+        )
         self._unfinished += 1
         try:
             await entry.finished
@@ -126,10 +128,10 @@ class BatchQueue(Generic[_Request]):
                 self._metrics.queue_depth.dec()
         return was_waiting
 
-    def _give_up(self, entry: _Entry[_Request], ticket: Ticket, patience: float) -> None:
+    def _give_up(self, entry: _Entry[_Request], ticket: Ticket, queue_timeout: float) -> None:
         if self._withdraw(ticket):
             entry.failure = UnavailableError(
-                f"{self._name}: the request's timeout of {patience:g} s passed in the queue"
+                f"{self._name}: the request's timeout of {queue_timeout:g} s passed in the queue"
             )
             self._finish([entry], [], 0)
 

@@ -1,4 +1,4 @@
-"""A model as clients of the Open Inference Protocol see it: its tensors, as its config.pbtxt and settings dress them.
+"""A model as clients of the Open Inference Protocol see it: its tensors, as its config.pbtxt and settings present them.
 
 State and control inputs are hidden, since the server fills them in. A scalar is [1], and an unknown rank [-1].
 """
@@ -57,7 +57,7 @@ class Interface:
         self._queue_microseconds = policy.default_timeout_microseconds
         self._priority_levels = self.config.dynamic_batching.priority_levels
         self._default_priority = self.config.dynamic_batching.default_priority_level or _LOWEST_PRIORITY + 1
-        self._engine, self._signature = engine, engine.signature
+        self._signature = engine.signature
         description, sequencing = engine.describe(), self.config.sequence_batching
         inputs = {each.tensor_name: each for each in description.inputs}
         outputs = {each.tensor_name: each for each in description.outputs}
@@ -78,6 +78,8 @@ class Interface:
 
             shown = [each for name, each in inputs.items() if name not in self._pairs and name not in self._controls]
             answered = [each for name, each in outputs.items() if name not in self._pairs.values()]
+            # What a request in a sequence gets by default. Its state stays on the server.
+            self.stateless_outputs = [each.tensor_name for each in answered] or list(outputs)
             self.max_batch_size = self.config.max_batch_size
             if not (self.max_batch_size or self.config.input) and all(map(_has_batch, shown + answered)):
                 self.max_batch_size = _ANY_BATCH
@@ -90,13 +92,13 @@ class Interface:
             for state in sequencing.state:
                 self._read_initial(state, inputs[state.input_name].data_type, triton.initial_states)
 
-    def rank(self, priority: int) -> int:
+    def priority(self, priority: int) -> int:
         """A priority in the queue's terms, where higher goes first and the default is 0."""
         if not priority or 0 < self._priority_levels < priority:
             return 0
         return self._default_priority - min(priority, _LOWEST_PRIORITY)
 
-    def patience(self, microseconds: int) -> float | None:
+    def queue_timeout(self, microseconds: int) -> float | None:
         """The most seconds that a request with this timeout waits in the queue."""
         seconds = min(microseconds or self._queue_microseconds, _LONGEST_MICROSECONDS) / 1e6
         return seconds if seconds and self._refuses_late else None
@@ -109,14 +111,7 @@ class Interface:
             state.start_from(input, array)
         return state
 
-    def complete(self, given: Arrays, state: State, id: SequenceId, start: bool, end: bool) -> Arrays:
-        """The inputs of a request in a sequence. One that the client gave wins."""
-        with self._engine.naming_errors():
-            # Whatever else is wrong with them is found when the request is checked.
-            shapes = {name: array.shape for name, array in given.items() if name in self._signature.inputs}
-            return state.feeds(shapes) | self._control_inputs(id, start, end, shapes) | given
-
-    def _control_inputs(self, id: SequenceId, start: bool, end: bool, shapes: Mapping[str, Shape]) -> Arrays:
+    def controls(self, id: SequenceId, start: bool, end: bool, shapes: Mapping[str, Shape]) -> Arrays:
         """The inputs that tell a network where a request stands in its sequence."""
         flags = {_Control.CONTROL_SEQUENCE_START: start, _Control.CONTROL_SEQUENCE_END: end}
         feeds = {}

@@ -28,6 +28,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from inferloom.budget import LEDGER
 from inferloom.errors import status_of
 from inferloom.runtime import cache_counts, gpu_usage
 
@@ -62,6 +63,7 @@ class Metrics:
         ProcessCollector(registry=self.registry)
         self.registry.register(_CacheCounts())
         self.registry.register(_GpuUsage())
+        self.registry.register(_Budget())
         self.unrouted = dict.fromkeys(OUTCOMES, 0)
         self._models: dict[tuple[str, str], ModelMetrics] = {}
         self.registry.register(_Requests(self._models, self.unrouted))
@@ -76,7 +78,7 @@ class Metrics:
         self.shared_bytes = define(Counter, "shared_memory_bytes_total", "Bytes that went through shared memory.")
 
         self.queue_depth = define(Gauge, "queue_depth", "Requests waiting for a batch.", _MODEL)
-        self.queued_bytes = define(Gauge, "queued_bytes", "Bytes of the requests that are waiting or running.")
+        self.throttled_requests = define(Gauge, "throttled_requests", "Requests waiting for room for their replies.")
         self.open_streams = define(Gauge, "open_streams", "Inference streams, sessions and workspaces that are open.")
 
         self.models = define(Gauge, "models_loaded", "Model versions in memory.")
@@ -137,7 +139,7 @@ class Totals(NamedTuple):
     last_run: float
 
 
-class Tally:
+class Buckets:
     """The numbers behind a histogram."""
 
     def __init__(self, bounds: Sequence[float]) -> None:
@@ -147,7 +149,7 @@ class Tally:
         self.counts[bisect.bisect_left(self.bounds, amount)] += 1
         self.sum += amount
 
-    def buckets(self) -> list[tuple[str, float]]:
+    def cumulative(self) -> list[tuple[str, float]]:
         bounds = [*map(floatToGoString, self.bounds), "+Inf"]
         return list(zip(bounds, itertools.accumulate(self.counts), strict=True))
 
@@ -158,8 +160,8 @@ class ModelMetrics:
     def __init__(self, metrics: Metrics, labels: tuple[str, str]) -> None:
         self.requests = dict.fromkeys(OUTCOMES, 0)
         self.request_bytes = self.response_bytes = 0
-        self.request_duration, self.queue_duration, self.batch_duration = (Tally(_SECONDS) for _ in range(3))
-        self.batch_size = Tally(_BATCH_SIZES)
+        self.request_duration, self.queue_duration, self.batch_duration = (Buckets(_SECONDS) for _ in range(3))
+        self.batch_size = Buckets(_BATCH_SIZES)
         self.queue_depth = metrics.queue_depth.labels(*labels)
         self.memory = metrics.model_memory.labels(*labels)
         self.load_duration = metrics.model_load_duration.labels(*labels)
@@ -216,8 +218,8 @@ class _Requests(Collector):
         ):
             histogram = HistogramMetricFamily(f"inferloom_{name}", text, labels=_MODEL, unit=unit)
             for labels, model in models:
-                tally: Tally = getattr(model, name)
-                histogram.add_metric(labels, tally.buckets(), tally.sum)
+                observed: Buckets = getattr(model, name)
+                histogram.add_metric(labels, observed.cumulative(), observed.sum)
             yield histogram
 
 
@@ -238,6 +240,19 @@ class _GpuUsage(Collector):
             yield family
 
 
+class _Budget(Collector):
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        held = LEDGER.held.copy()
+        for name, size, text in (
+            ("memory_budget", LEDGER.budget, "Bytes that requests, replies, kept arenas and state may take together."),
+            ("queued", held["requests"], "Bytes of the requests that are waiting or running."),
+            ("unsent_reply", held["replies"], "Bytes of unsent replies, and those reserved for running requests."),
+            ("kept_arena", held["arenas"], "Bytes of working memory kept for later runs."),
+            ("state", held["state"], "Bytes of state that open sequences carry."),
+        ):
+            yield GaugeMetricFamily(f"inferloom_{name}_bytes", text, size)
+
+
 class _CacheCounts(Collector):
     def collect(self) -> Iterator[CounterMetricFamily]:
         hits, misses = cache_counts()
@@ -246,5 +261,5 @@ class _CacheCounts(Collector):
 
 
 def outcome_of(error: BaseException) -> str:
-    outcome = "cancelled" if isinstance(error, asyncio.CancelledError) else status_of(error).lower()
+    outcome = "cancelled" if isinstance(error, asyncio.CancelledError | GeneratorExit) else status_of(error).lower()
     return outcome if outcome in OUTCOMES else "internal"

@@ -15,12 +15,11 @@ from inferloom.runtime import Engine, Request
 from inferloom.serving.batching import BatchQueue, queue_is_full
 from inferloom.serving.interface import Interface
 from inferloom.serving.metrics import ModelMetrics
-from inferloom.serving.replays import Form, Replays, Write
+from inferloom.serving.replays import ReplayKey, Replays, Write
 from inferloom.serving.sequences import Sequences
 from inferloom.serving.settings import ModelSettings
-from inferloom_client.codec import Payload, Tensor, check_shape, describe_array
+from inferloom_client.codec import Payload, check_shape
 from inferloom_client.descriptors import Description
-from inferloom_client.formats import pack, unpack
 
 
 class Model:
@@ -30,6 +29,8 @@ class Model:
         self.name = name
         self.version = version
         self.metrics = metrics
+        # Bytes of reply for each byte of request, of late. None until it has answered.
+        self.expansion: float | None = None
         self.description = engine.describe()
         self.outputs = {descriptor.tensor_name: descriptor for descriptor in self.description.outputs}
         self.engine, self.interface, self._settings = engine, Interface(engine, settings), settings
@@ -77,32 +78,23 @@ class Model:
                 raise InvalidArgumentError(f"{self.name}: input {name!r}: {error}") from None
         return await asyncio.to_thread(self.engine.describe, shapes, formats, profile)
 
-    def replay(self, form: Form, payloads: Sequence[Payload]) -> bytes | None:
-        """The reply, if the model is idle and has been taught this form."""
-        return self._replays.run(form, payloads) if self._queue.is_idle else None
+    def replay(self, key: ReplayKey, payloads: Sequence[Payload]) -> bytes | None:
+        """The body of the reply, if the model is idle and has recorded a replay for this key."""
+        return self._replays.run(key, payloads) if self._queue.is_idle else None
 
-    def teach(self, form: Form, feeds: Mapping[str, np.ndarray], outputs: Sequence[str], write: Write) -> None:
-        # An inner tensor may be of an engine that has just been replaced.
-        if self._queue.is_idle and all(name in self.outputs for name in outputs):
-            self._replays.learn(form, feeds, outputs, write)
+    def wants_replay(self, key: ReplayKey) -> bool:
+        return self._queue.is_idle and self._replays.wants(key)
 
-    async def infer(
-        self,
-        inputs: Mapping[str, Tensor],
-        outputs: Sequence[str],
-        formats: Mapping[str, str],
-        priority: int,
-        deadline: float,
-    ) -> list[Tensor]:
-        """The `outputs`, or all declared ones if there are none, in `formats`. Is accepted before it waits."""
-        wanted = list(dict.fromkeys(outputs or self.outputs))
-        if strays := sorted(formats.keys() - wanted):
-            raise InvalidArgumentError(
-                f"{self.name}: a format is given for {strays[0]!r}, but the outputs asked for are {', '.join(wanted)}"
-            )
-        feeds = {name: unpack(array, descriptor) for name, (descriptor, array) in inputs.items()}
-        results = await self.run(feeds, wanted, priority, deadline)
-        return [self.lay_out(name, results[name], formats.get(name) or "LINEAR") for name in wanted]
+    def record_replay(
+        self, key: ReplayKey, feeds: Mapping[str, np.ndarray], outputs: Sequence[str], write: Write
+    ) -> None:
+        # An inner tensor needs the manage scope, and may be of an engine that has just been replaced.
+        if all(name in self.outputs for name in outputs):
+            self._replays.record(key, feeds, outputs, write)
+
+    def observe_reply(self, request_bytes: int, reply_bytes: int) -> None:
+        """`expansion` rises at once and falls by halves, so that it errs towards large replies."""
+        self.expansion = max(reply_bytes / max(request_bytes, 1), (self.expansion or 0) / 2)
 
     async def run(
         self,
@@ -110,9 +102,9 @@ class Model:
         outputs: Sequence[str],
         priority: int,
         deadline: float,
-        patience: float | None = None,
+        queue_timeout: float | None = None,
     ) -> dict[str, np.ndarray]:
-        """Plain arrays in and out. `patience` is the most seconds that it may spend in the queue."""
+        """Plain arrays in and out. `queue_timeout` is the most seconds that it may spend in the queue."""
         # A brief request takes less time than handing it to a thread and back.
         is_first = self._queue.is_idle and (start := time.monotonic()) < deadline
         if is_first and (results := self.engine.shortcuts.run(feeds, outputs)):
@@ -121,7 +113,7 @@ class Model:
         request = self.engine.request(feeds, outputs)
         if request.engine and request.plan is None:
             await self._prepare(request)
-        await self._queue.run(request, sum(array.size for array in feeds.values()), priority, deadline, patience)
+        await self._queue.run(request, sum(array.size for array in feeds.values()), priority, deadline, queue_timeout)
         if request.error:
             # Raising the request's own error would tie its tensors into a cycle with this frame.
             raise copy.copy(request.error)
@@ -146,13 +138,6 @@ class Model:
             self._unprepared.discard(building)
             # Its error's traceback holds this frame, which would tie the request's tensors into a cycle.
             del building
-
-    def lay_out(self, name: str, array: np.ndarray, format: str) -> Tensor:
-        try:
-            descriptor = describe_array(name, array.dtype, array.shape, format, self.outputs.get(name))
-        except ValueError as error:
-            raise InvalidArgumentError(f"{self.name}: output {name!r}: {error}") from None
-        return Tensor(descriptor, pack(array, descriptor))
 
 
 def steps_by_backend(engine: Engine) -> Counter[str]:

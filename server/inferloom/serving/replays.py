@@ -1,8 +1,8 @@
 """Answers a brief request that differs from an earlier one only in its elements, with next to no Python.
 
-Checking and dressing a request takes longer than a small network does, and gives the same result every time. So the
-first request of a *form* (its bytes, less the id and the elements) goes the ordinary way, and leaves a replay: where to
-copy the next one's elements, and a reply that has the places of the outputs in it.
+Checking and decoding a request takes longer than a small network does, and gives the same result every time. So the
+first request with a *key* (its bytes, less the id and the elements) goes the ordinary way, and leaves a replay: where
+to copy the next one's elements, and a reply that has the places of the outputs in it.
 """
 
 import time
@@ -15,9 +15,9 @@ from inferloom.runtime import Engine
 from inferloom.serving.metrics import ModelMetrics
 from inferloom_client.codec import Payload
 
-_MOST_FORMS, _LONGEST_FORM_BYTES = 256, 1024
+_MOST_KEYS, _LONGEST_KEY_BYTES = 256, 1024
 
-Form = tuple[str, bytes]
+ReplayKey = tuple[str, bytes]
 """A protocol's name, and the bytes."""
 Write = Callable[[Mapping[str, np.ndarray]], list[Payload]]
 """From outputs to the parts of their reply, in which an output that is sent as it is must be a memoryview."""
@@ -30,11 +30,11 @@ class Replays:
 
     def __init__(self, engine: Engine, metrics: ModelMetrics) -> None:
         self._engine, self._metrics = engine, metrics
-        self._replays: dict[Form, _Replay | None] = {}
+        self._replays: dict[ReplayKey, _Replay | None] = {}
 
-    def run(self, form: Form, payloads: Sequence[Payload]) -> bytes | None:
+    def run(self, key: ReplayKey, payloads: Sequence[Payload]) -> bytes | None:
         """The reply. None asks for the ordinary way, which also tells what is wrong with a request."""
-        if (replay := self._replays.get(form)) is None:
+        if (replay := self._replays.get(key)) is None:
             return None
         shortcut, places, parts = replay
         start = time.perf_counter()
@@ -46,21 +46,23 @@ class Replays:
             if not shortcut.run():
                 return None
             reply = b"".join(parts)
-        except ValueError:  # The payloads are not as many or as long as the form says.
+        except ValueError:  # The payloads are not as many or as long as the key says.
             return None
         finally:
             shortcut.turn.release()
         self._metrics.record_batch((0.0,), time.perf_counter() - start)
         return reply
 
-    def learn(self, form: Form, feeds: Mapping[str, np.ndarray], outputs: Sequence[str], write: Write) -> None:
-        """From a request that has succeeded, and whose payloads were the bytes of `feeds`, in their order."""
-        if form not in self._replays and len(form[1]) <= _LONGEST_FORM_BYTES:
-            if len(self._replays) >= _MOST_FORMS:
-                self._replays.clear()
-            self._replays[form] = self._record(feeds, outputs, write)
+    def wants(self, key: ReplayKey) -> bool:
+        return len(key[1]) <= _LONGEST_KEY_BYTES and key not in self._replays
 
-    def _record(self, feeds: Mapping[str, np.ndarray], outputs: Sequence[str], write: Write) -> _Replay | None:
+    def record(self, key: ReplayKey, feeds: Mapping[str, np.ndarray], outputs: Sequence[str], write: Write) -> None:
+        """From a request that has succeeded, and whose payloads were the bytes of `feeds`, in their order."""
+        if len(self._replays) >= _MOST_KEYS:
+            self._replays.clear()
+        self._replays[key] = self._build(feeds, outputs, write)
+
+    def _build(self, feeds: Mapping[str, np.ndarray], outputs: Sequence[str], write: Write) -> _Replay | None:
         shortcut = self._engine.shortcuts.find(feeds, outputs)
         # The bytes of bools and strings need checking.
         if shortcut is None or any(name not in shortcut.inputs or feeds[name].dtype.kind in "bO" for name in feeds):

@@ -80,12 +80,12 @@ class Repository:
 
     async def find(self, name: str, version: int | None) -> Model:
         """That version, or by default the highest. It takes requests until the caller next waits."""
-        while (model := self.at_hand(name, version)) is None:
+        while (model := self.find_loaded(name, version)) is None:
             if (entry := await self.lookup(name, version)).model is None:
                 await self._wait_for_load(entry, may_fall_back=version is None)
         return model
 
-    def at_hand(self, name: str, version: int | None) -> Model | None:
+    def find_loaded(self, name: str, version: int | None) -> Model | None:
         """What `find` gives, if that takes no waiting."""
         entry = self._entries.get(name, version)
         if entry is None or entry.model is None:

@@ -8,12 +8,15 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
-from inferloom.errors import InvalidArgumentError, UnavailableError
+from inferloom.budget import LEDGER
+from inferloom.errors import InvalidArgumentError, ResourceExhaustedError, UnavailableError
 from inferloom.runtime import State
 
 SequenceId = int | str
 
 _LONGEST_ID = 256
+# The rest is left for requests and replies, or a full server could not even take the request that ends a sequence.
+_MOST_OF_BUDGET = 0.75
 
 
 @dataclass(frozen=True)
@@ -26,9 +29,23 @@ class SequenceLimits:
 class _Sequence:
     # None before its start and after its end.
     state: State | None = None
+    size: int = 0
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     requests: int = 0
     expiry: asyncio.TimerHandle | None = None
+
+
+@dataclass(slots=True)
+class Transaction:
+    """One request's view of its sequence: the `state` that it starts from, and what is to follow if it succeeds."""
+
+    owner: "Sequences"
+    state: State
+    successor: State | None = None
+    size: int = 0
+
+    def stage(self, successor: State | None, size: int) -> None:
+        self.successor, self.size = successor, size
 
 
 class Sequences:
@@ -37,10 +54,14 @@ class Sequences:
         self._new_state = new_state
         self._limits = limits
         self._open: dict[SequenceId, _Sequence] = {}
+        self._is_closed = False
 
     @asynccontextmanager
-    async def step(self, id: SequenceId, start: bool, end: bool) -> AsyncIterator[State]:
-        """The state for one request, once the requests of its sequence that came before it have finished."""
+    async def transaction(self, id: SequenceId, start: bool, end: bool) -> AsyncIterator[Transaction]:
+        """Begins once the earlier requests of the sequence have finished, and commits unless the block raises.
+
+        The commit itself raises, having changed nothing, if the budget has no room for the state.
+        """
         if (sequence := self._open.get(id)) is None:
             sequence = self._begin(id, start)
         if sequence.expiry:
@@ -48,45 +69,65 @@ class Sequences:
         sequence.requests += 1
         try:
             async with sequence.turn:
-                if start:
-                    sequence.state = self._new_state()
-                if sequence.state is None:
-                    raise self._not_open(id)
-                try:
-                    yield sequence.state
-                finally:
-                    if end:
-                        sequence.state = None
+                if (state := self._new_state() if start else sequence.state) is None:
+                    raise self.not_open(id)
+                yield (transaction := Transaction(self, state))
+                if end or self._is_closed:
+                    self._clear(sequence)
+                else:
+                    self._commit(id, sequence, transaction)
         finally:
             sequence.requests -= 1
             if not sequence.requests:
-                self._rest(id, sequence)
+                self._idle(id, sequence)
 
     def close(self) -> None:
+        self._is_closed = True
         for sequence in self._open.values():
-            sequence.state = None
+            self._clear(sequence)
             if sequence.expiry:
                 sequence.expiry.cancel()
+
+    def not_open(self, id: SequenceId) -> InvalidArgumentError:
+        return InvalidArgumentError(
+            f"{self._name}: sequence {id!r} is not open; its first request sets sequence_start. A sequence closes at "
+            f"sequence_end, after {self._limits.sequence_timeout:g} s idle, and when its model is reloaded"
+        )
 
     def _begin(self, id: SequenceId, start: bool) -> _Sequence:
         if len(str(id)) > _LONGEST_ID:
             raise InvalidArgumentError(f"{self._name}: a sequence_id has at most {_LONGEST_ID} characters")
         if not start:
-            raise self._not_open(id)
+            raise self.not_open(id)
         if len(self._open) >= self._limits.max_sequences:
             raise UnavailableError(
                 f"{self._name}: {len(self._open)} sequences are open (--max-sequences); end one, or try again later"
             )
         return self._open.setdefault(id, _Sequence())
 
-    def _rest(self, id: SequenceId, sequence: _Sequence) -> None:
+    def _commit(self, id: SequenceId, sequence: _Sequence, transaction: Transaction) -> None:
+        size, most = transaction.size, int(LEDGER.budget * _MOST_OF_BUDGET)
+        others = LEDGER.held["state"] - sequence.size
+        if others + size <= most and LEDGER.resize("state", sequence.size, size):
+            sequence.state, sequence.size = transaction.successor, size
+            return
+        problem = f"{self._name}: the state of sequence {id!r} would take {size} bytes"
+        if size > most:
+            raise ResourceExhaustedError(f"{problem}, and --memory-budget allows {most} for state")
+        raise UnavailableError(
+            f"{problem}, and --memory-budget has no room for it beside {others} of other state; "
+            "end a sequence, or try again later"
+        )
+
+    def _clear(self, sequence: _Sequence) -> None:
+        LEDGER.give_back("state", sequence.size)
+        sequence.state, sequence.size = None, 0
+
+    def _expire(self, id: SequenceId) -> None:
+        self._clear(self._open.pop(id))
+
+    def _idle(self, id: SequenceId, sequence: _Sequence) -> None:
         if sequence.state is None:
             del self._open[id]
         else:
-            sequence.expiry = asyncio.get_running_loop().call_later(self._limits.sequence_timeout, self._open.pop, id)
-
-    def _not_open(self, id: SequenceId) -> InvalidArgumentError:
-        return InvalidArgumentError(
-            f"{self._name}: sequence {id!r} is not open; its first request sets sequence_start. A sequence closes at "
-            f"sequence_end, after {self._limits.sequence_timeout:g} s idle, and when its model is reloaded"
-        )
+            sequence.expiry = asyncio.get_running_loop().call_later(self._limits.sequence_timeout, self._expire, id)

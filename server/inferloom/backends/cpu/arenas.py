@@ -35,7 +35,7 @@ class ArenaPool:
         self._ledger, self._idle_seconds = ledger, idle_seconds
         # The least recently used comes first.
         self._kept: list[Arena] = []
-        self.forget_threads()
+        self._lock, self._is_expiring = threading.Lock(), False
         ledger.reclaim = self._reclaim
 
     def take(self, size: int) -> Arena | None:
@@ -66,8 +66,7 @@ class ArenaPool:
 
     def forget_threads(self) -> None:
         """A forked child has none of its parent's."""
-        self._lock = threading.Lock()
-        self._is_expiring = False
+        self._lock, self._is_expiring = threading.Lock(), False
 
     def _remove(self, arena: Arena) -> Arena:
         self._kept.remove(arena)

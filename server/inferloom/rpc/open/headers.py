@@ -1,4 +1,4 @@
-"""Reads a ModelInferRequest. What it asks for repeats from one request to the next, so that part is read once."""
+"""Reads a ModelInferRequest. Its header repeats from one request to the next, so that part is read once."""
 
 import math
 from collections.abc import Mapping
@@ -49,13 +49,14 @@ class Output(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class Header:
     """A request without its id and raw entries."""
 
     model: str
     version: int | None
     inputs: tuple[Input, ...]
     outputs: tuple[Output, ...]
+    output_names: tuple[str, ...]
     raw_count: int
     places: tuple[Range, ...]
     shared_input_bytes: int
@@ -68,7 +69,7 @@ class Call:
 
 
 def split(buffer: bytes) -> tuple[str, bytes, list[codec.Payload]]:
-    """A request's id, the rest for `read_call`, and its raw entries, which are views if they are large."""
+    """A request's id, the rest for `read_header`, and its raw entries, which are views if they are large."""
     carved = codec.carve_repeated(buffer, _RAW)
     try:
         request = ModelInferRequest.FromString(carved[0] if carved else buffer)
@@ -81,8 +82,8 @@ def split(buffer: bytes) -> tuple[str, bytes, list[codec.Payload]]:
     return id, request.SerializeToString(), payloads  # type: ignore[return-value]
 
 
-def read_call(rest: bytes) -> Call:
-    return _read_call(rest) if len(rest) <= _LONGEST_CACHED_BYTES else _read_call.__wrapped__(rest)
+def read_header(rest: bytes) -> Header:
+    return _read_header(rest) if len(rest) <= _LONGEST_CACHED_BYTES else _read_header.__wrapped__(rest)
 
 
 def read_version(model: str, text: str) -> int | None:
@@ -92,7 +93,7 @@ def read_version(model: str, text: str) -> int | None:
 
 
 @lru_cache(maxsize=1024)
-def _read_call(rest: bytes) -> Call:
+def _read_header(rest: bytes) -> Header:
     request = ModelInferRequest.FromString(rest)
     model, parameters = request.model_name, request.parameters
     try:
@@ -107,11 +108,12 @@ def _read_call(rest: bytes) -> Call:
                 if name in seen:
                     raise ValueError(f"{kind} {name!r} is given twice")
                 seen.add(name)
-        return Call(
+        return Header(
             model,
             read_version(model, request.model_version),
             inputs,
             outputs,
+            output_names=tuple(each.name for each in outputs),
             raw_count=sum(each.shared is None and each.contents is None for each in inputs),
             places=tuple(place for place in [each.shared for each in inputs] + [o.shared for o in outputs] if place),
             shared_input_bytes=sum(each.shared.size for each in inputs if each.shared),

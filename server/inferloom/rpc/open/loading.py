@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Iterable, Mapping
 from google.protobuf import text_format
 
 from inferloom.errors import InvalidArgumentError
-from inferloom.rpc.open.calls import read_version
+from inferloom.rpc.open.headers import read_version
 from inferloom.serving import triton_folder
 from inferloom.serving.loading import unreported
 from inferloom.serving.sources import MODEL_FILE

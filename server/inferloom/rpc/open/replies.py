@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from inferloom.errors import InvalidArgumentError, ResourceExhaustedError
-from inferloom.rpc.open.calls import Output
+from inferloom.rpc.open.headers import Output
 from inferloom.rpc.open.regions import Region
 from inferloom.serving import open_tensors
 from inferloom.serving.model import Model

@@ -1,7 +1,8 @@
 """inference.GRPCInferenceService: each call's messages, turned into calls on the repository."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from importlib.metadata import version as version_of_package
 from typing import Any
 
@@ -10,17 +11,17 @@ from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import Message
 
 from inferloom.errors import InvalidArgumentError, NotFoundError, UnsupportedError
-from inferloom.rpc.access import Access, Metadata
+from inferloom.rpc.callers import credentials_of
+from inferloom.rpc.handlers import InferenceHandlers
 from inferloom.rpc.open import descriptions
-from inferloom.rpc.open.calls import read_version
+from inferloom.rpc.open.headers import read_version
 from inferloom.rpc.open.loading import load_files
 from inferloom.rpc.open.regions import Regions
-from inferloom.rpc.open.requests import OpenRequests
-from inferloom.rpc.reading import metadata_of, parse
+from inferloom.rpc.open.requests import OpenRequest
+from inferloom.rpc.reading import parse
 from inferloom.rpc.status import Context, answering_errors
-from inferloom.rpc.streams import Streams
 from inferloom.serving import sources
-from inferloom.serving.admission import Admission
+from inferloom.serving.access import Access, Credentials
 from inferloom.serving.catalogue import Catalogue
 from inferloom.serving.repository import Repository
 from inferloom.serving.uploads import Uploads
@@ -46,21 +47,19 @@ class OpenService:
         catalogue: Catalogue,
         uploads: Uploads,
         access: Access,
-        admission: Admission,
-        streams: Streams,
+        inference: InferenceHandlers,
     ) -> None:
         self._repository = repository
         self._catalogue = catalogue
         self._uploads = uploads
         self._access = access
-        self._streams = streams
+        self._inference = inference
         self._regions = Regions()
-        self._requests = OpenRequests(repository, access, admission, self._regions)
 
     def handlers(self) -> dict[str, grpc.RpcMethodHandler]:
         access = self._access
         use, share = access.require_use, access.require_shared_memory
-        calls: dict[str, tuple[Callable[[Metadata], None] | None, Callable[[Any], Awaitable[Message]]]] = {
+        calls: dict[str, tuple[Callable[[Credentials], None] | None, Callable[[Any], Awaitable[Message]]]] = {
             "ServerLive": (None, self._live),
             "ServerReady": (None, self._ready),
             "ModelReady": (use, self._model_ready),
@@ -69,9 +68,9 @@ class OpenService:
             "ModelConfig": (use, self._model_config),
             "ModelStatistics": (use, self._statistics),
             "RepositoryIndex": (use, self._index),
-            "RepositoryModelLoad": (lambda metadata: access.require_manage(metadata, "loading a model"), self._load),
+            "RepositoryModelLoad": (lambda given: access.require_manage(given, "loading a model"), self._load),
             "RepositoryModelUnload": (
-                lambda metadata: access.require_manage(metadata, "unloading a model"),
+                lambda given: access.require_manage(given, "unloading a model"),
                 self._unload,
             ),
             "SystemSharedMemoryStatus": (share, self._region_status),
@@ -82,16 +81,9 @@ class OpenService:
             "CudaSharedMemoryUnregister": (use, _nothing),
         }
         return {name: _unary(name, *call) for name, call in calls.items()} | {
-            "ModelInfer": grpc.unary_unary_rpc_method_handler(answering_errors(self._infer)),
-            "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(answering_errors(self._infer_stream)),
+            "ModelInfer": self._inference.unary(partial(OpenRequest, self._regions, False)),
+            "ModelStreamInfer": self._inference.stream(partial(OpenRequest, self._regions, True)),
         }
-
-    def _infer(self, buffer: bytes, context: Context) -> Awaitable[bytes]:
-        return self._requests.answer(buffer, metadata_of(context), context.time_remaining(), on_stream=False)
-
-    async def _infer_stream(self, buffers: AsyncIterator[bytes], context: Context) -> None:
-        self._access.require_use(metadata_of(context))
-        await self._streams.serve(buffers, context, self._requests.answer)
 
     async def _live(self, _: messages.ServerLiveRequest) -> Message:
         return messages.ServerLiveResponse(live=not self._repository.device_failed.is_set())
@@ -185,13 +177,13 @@ async def _refuse_cuda_region(_: Message) -> Message:
 
 
 def _unary(
-    name: str, require: Callable[[Metadata], None] | None, call: Callable[[Any], Awaitable[Message]]
+    name: str, require: Callable[[Credentials], None] | None, call: Callable[[Any], Awaitable[Message]]
 ) -> grpc.RpcMethodHandler:
     request_type = getattr(messages, f"{name}Request")
 
     async def handle(buffer: bytes, context: Context) -> bytes:
         if require:
-            require(metadata_of(context))
+            require(credentials_of(context))
         return (await call(parse(request_type, buffer))).SerializeToString()
 
     return grpc.unary_unary_rpc_method_handler(answering_errors(handle))

@@ -1,0 +1,98 @@
+"""What a protocol supplies to the request path: a codec for one request, and what it knows of the caller."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from inferloom.serving.access import Credentials
+from inferloom.serving.model import Model
+from inferloom.serving.replays import ReplayKey, Write
+from inferloom.serving.sequences import SequenceId
+from inferloom.serving.shares import Claim
+from inferloom_client.codec import Payload
+
+Results = Mapping[str, np.ndarray]
+
+
+class Caller(ABC):
+    """Who sent a request, as its transport tells it."""
+
+    credentials: Credentials
+    # What the log calls a request that has no id of its own.
+    request_id: str
+    # When the transport cancels the call, on the monotonic clock. Infinite if it never does.
+    deadline: float
+
+    @abstractmethod
+    def claim(self) -> Claim:
+        """This request's place in its client's share of unsent replies. The transport releases it once it has sent."""
+
+
+class Run(NamedTuple):
+    """What a request asks of its model. Defaults and the meaning of a priority may depend on the model's settings."""
+
+    feeds: dict[str, np.ndarray]
+    outputs: Sequence[str]
+    # Higher goes first, and the default is 0.
+    priority: int
+    # The most seconds in the model's queue.
+    queue_timeout: float | None = None
+
+
+class InferenceRequest(ABC):
+    """One request in the terms of no protocol. A subclass turns bytes into these fields, and results into bytes.
+
+    It decides nothing. Its errors are inferloom's own, and whichever method raises one, no state has changed.
+    """
+
+    model: str = ""
+    version: int | None = None
+    id: str = ""
+    # Bytes of the message, and of the inputs that are in shared memory.
+    size: int = 0
+    # Those that it names, which may be inner tensors.
+    outputs: Sequence[str] = ()
+    # Seconds from its arrival.
+    timeout: float | None = None
+    # 0 and "" are no sequence.
+    sequence_id: SequenceId = 0
+    sequence_start: bool = False
+    sequence_end: bool = False
+    uses_shared_memory: bool = False
+    # Bytes that have gone through shared memory so far.
+    shared_bytes_read: int = 0
+    shared_bytes_written: int = 0
+    replay_key: ReplayKey
+    payloads: Sequence[Payload]
+    # `encode` sets it to be read and run again for a further reply, which only `Inference.replies` can give.
+    has_more: bool = False
+
+    @abstractmethod
+    def decode(self, fallback_id: str) -> None:
+        """Fills in the fields. `fallback_id` is the caller's, and may be empty."""
+
+    @abstractmethod
+    async def read_shared_memory(self) -> None:
+        """Copies in the inputs that lie there. Called once, and only if the request uses it and may."""
+
+    @abstractmethod
+    def read(self, model: Model) -> Run:
+        """May be called again, with the model that has replaced this one."""
+
+    @abstractmethod
+    async def encode(self, model: Model, results: Results) -> bytes:
+        """The reply to the latest `read`. `results` may hold more than was asked for."""
+
+    @abstractmethod
+    def replay_writer(self, model: Model) -> Write | None:
+        """After `encode`. None unless the payloads were the bytes of the feeds, and the outputs went as they are."""
+
+    @abstractmethod
+    def encode_replay(self, model: Model, body: bytes) -> bytes:
+        """The reply, given the joined parts from a `replay_writer` of the same key."""
+
+    @abstractmethod
+    def encode_error(self, error: Exception) -> bytes:
+        """The reply that stands for a failure on a stream, even a failure of `decode`."""
