@@ -2,6 +2,7 @@
 
 import asyncio
 import ipaddress
+import logging
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from inferloom.errors import InvalidArgumentError, UnavailableError
+from inferloom.rpc.status import is_disconnection
 from inferloom.rpc.streams import unless_stopping
 from inferloom_client.codec import GRPC_OPTIONS
 from inferloom_client.pem import read_pem_files
@@ -85,6 +87,7 @@ class Server:
     def __init__(self, services: Sequence[Service], max_message_bytes: int, stopping: asyncio.Event) -> None:
         options = _OPTIONS | {"grpc.max_receive_message_length": max_message_bytes}
         self._server = grpc.aio.server(options=list(options.items()))
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
         self._stopping = stopping
         self._health = _Health(stopping)
         self._names = [service.name for service in services]
@@ -157,6 +160,11 @@ class _Pools:
                 return getattr(open_inference_pb2.DESCRIPTOR.pool, method)(*key)
 
         return find
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """gRPC sends a unary reply after the handler has returned, and logs a traceback if the client leaves meanwhile."""
+    return not (record.exc_info and is_disconnection(record.exc_info[1]))
 
 
 def _refuse_if_answered(path: Path) -> None:

@@ -54,6 +54,8 @@ def answering_errors(
         try:
             return await handler(request, context)
         except Exception as error:
+            if is_disconnection(error):
+                raise asyncio.CancelledError from None
             code, message = explain(error)
             is_busy = code == grpc.StatusCode.UNAVAILABLE and not isinstance(error, StoppingError)
         try:
@@ -63,6 +65,13 @@ def answering_errors(
             raise asyncio.CancelledError from None
 
     return handle
+
+
+def is_disconnection(error: BaseException | None) -> bool:
+    """Whether it is how gRPC says that a client left before a reply had been sent, which is no failure of ours."""
+    if isinstance(error, ExceptionGroup):
+        return all(map(is_disconnection, error.exceptions))
+    return isinstance(error, grpc.aio.InternalError)
 
 
 def _shorten(message: str) -> str:

@@ -53,7 +53,7 @@ class Share:
 
     def _current_limit(self) -> int:
         """It shrinks as the budget fills, so that many stalled clients together still leave room for others."""
-        return min(self._limit, LEDGER.free // 2)
+        return min(self._limit, LEDGER.free // 4)
 
     def _is_oldest(self, claim: "Claim") -> bool:
         return next(iter(self._claims)) is claim
