@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 INFERLOOM = (sys.executable, "-m", "inferloom")
 
 _READY = re.compile(r"Serving on (?:(unix:\S+)|\S+:(\d+)), with metrics at http://\S+:(\d+)/metrics")
-_PATIENCE_SECONDS = 280
+_START_TIMEOUT_SECONDS = 280
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def free_port() -> int:
 
 
 def _wait_until_ready(process: subprocess.Popen[bytes], log_file: Path) -> tuple[str, ...]:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _START_TIMEOUT_SECONDS
     while process.poll() is None and time.monotonic() < deadline:
         if ready := _READY.search(log_file.read_text()):
             return ready.groups()

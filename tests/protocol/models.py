@@ -107,8 +107,7 @@ def write_repository(root):
     (root / "recurrent/initial_state").mkdir()
     (root / "recurrent/initial_state/one").write_bytes(np.float32(1).tobytes())
     settings = 'state = { total = "next_total", product = "next_product" }\n'
-    (write(root / "brief", {1: recurrent()}) / "model.toml").write_text(settings + "sequence_timeout = 0.2")
-    (write(root / "few", {1: recurrent()}) / "model.toml").write_text(settings + "max_sequences = 2")
+    (write(root / "by_settings", {1: recurrent()}) / "model.toml").write_text(settings)
     controlled = """g (float[1] x, float[1] start, float[1] end, int32[1] id) => (float[1] y) {
         number = Cast<to = 1>(id)
         y = Sum(x, start, end, number)

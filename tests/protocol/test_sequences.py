@@ -1,5 +1,6 @@
+"""Sequences as config.pbtxt describes them. tests/server/test_behaviour.py has what every protocol shares."""
+
 import random
-import time
 
 from tests.protocol.calls import inputs, refused, streaming
 
@@ -26,38 +27,10 @@ def test_interleaved_sequences_keep_their_own_two_states(triton):
         step(triton, "recurrent", 1, 1)
 
 
-def test_an_expired_sequence_leaves_nothing_to_inherit(triton):
-    assert step(triton, "brief", 7, 5, start=True) == [5, 0]
-    time.sleep(0.5)
-    with refused("INVALID_ARGUMENT", "after 0.2 s idle"):
-        step(triton, "brief", 7, 1)
-    assert step(triton, "brief", 7, 1, start=True) == [1, 0]
-
-
-def test_a_failure_keeps_the_state_and_a_new_start_or_a_reload_drops_it(triton):
-    step(triton, "recurrent", 9, 3, start=True)
-    with refused("INVALID_ARGUMENT", "input 'x'"):
-        triton.infer("recurrent", inputs(x=[[1, 2]]), sequence_id=9)
-    assert step(triton, "recurrent", 9, 2) == [5, 6]
-    assert step(triton, "recurrent", 9, 2, start=True) == [2, 2]
-    triton.load_model("recurrent")
-    with refused("INVALID_ARGUMENT", "not open"):
-        step(triton, "recurrent", 9, 2)
-
-
-def test_open_sequences_are_bounded(triton):
-    for id in (1, 2):
-        step(triton, "few", id, id, start=True)
-    with refused("UNAVAILABLE", "2 sequences are open"):
-        step(triton, "few", 3, 1, start=True)
-    assert step(triton, "few", 2, 1, end=True) == [3, 0]
-    assert step(triton, "few", 3, 1, start=True) == [1, 0]
-
-
 def test_state_is_hidden_from_clients(triton):
-    metadata = triton.get_model_metadata("few")
+    metadata = triton.get_model_metadata("by_settings")
     assert [each.name for each in (*metadata.inputs, *metadata.outputs)] == ["x", "y"]
-    assert triton.get_model_config("few").config.HasField("sequence_batching")
+    assert triton.get_model_config("by_settings").config.HasField("sequence_batching")
 
 
 def test_control_inputs(triton):

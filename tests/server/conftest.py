@@ -25,11 +25,17 @@ def served_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def server(served_folder):
+def shared_server(served_folder):
     with serve(served_folder) as running:
         yield running
         assert running.process.poll() is None
         assert "Traceback" not in running.log()
+
+
+@pytest.fixture(scope="session")
+def server(shared_server):
+    """A file that needs other flags has its own."""
+    return shared_server
 
 
 @pytest.fixture

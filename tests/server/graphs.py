@@ -56,3 +56,27 @@ def dense():
 
 def add():
     return parse("g (float[batch, 2] a, float[batch, 2] b) => (float[batch, 2] sum) { sum = Add(a, b) }")
+
+
+def expand():
+    """y = x, `size` times. So a reply's size is known only once it has been computed."""
+    return parse("g (float[1] x, int64[1] size) => (float[n] y) { y = Expand(x, size) }")
+
+
+def save_running_sum(path, settings=""):
+    """y is the sum of x so far, `size` times. `ballast` is state too, of `weight` elements."""
+    text = """g (float[1] x, int64[1] size, int64[1] weight, float[1] sum, float[k] ballast)
+        => (float[n] y, bool[1] positive, float[1] next_sum, float[m] next_ballast) {
+        next_sum = Add(x, sum)
+        y = Expand(next_sum, size)
+        positive = Greater(next_sum, zero)
+        next_ballast = Expand(x, weight)
+    }"""
+    save(parse(text, zero=np.float32([0])), path)
+    Path(path).with_suffix(".toml").write_text('state = { sum = "next_sum", ballast = "next_ballast" }\n' + settings)
+    return path
+
+
+def addend(x, size=1, weight=1):
+    """The inputs of a step of `save_running_sum`."""
+    return {"x": np.float32([x]), "size": np.array([size]), "weight": np.array([weight])}

@@ -2,15 +2,13 @@
 
 from ipaddress import ip_address
 
-import grpc
 import numpy as np
 import pytest
 
 from inferloom.rpc.server import resolve_host
 from inferloom_client import Client
-from inferloom_client.v1.inference_pb2_grpc import InferenceServiceStub
 from tests.server import graphs
-from tests.server.calls import floats, health, refused, request, tensor
+from tests.server.calls import health, refused
 from tests.server_process import serve
 
 USER, ADMIN = "a-token-for-use", "a-token-for-admin"
@@ -84,14 +82,6 @@ def test_each_token_has_its_scope(guarded, served_folder, token, use, manage):
     with Client(guarded.address, token) as client:
         expect(uses(client), use)
         expect(manages(client, served_folder), manage)
-
-
-@pytest.mark.parametrize("method", ["Infer", "InferStream"])
-def test_inference_itself_checks_the_token(guarded, method):
-    message = request("double", tensor("x", floats(1)))
-    with grpc.insecure_channel(guarded.address) as channel, refused("UNAUTHENTICATED", "needs a token"):
-        stub = InferenceServiceStub(channel)
-        stub.Infer(message) if method == "Infer" else list(stub.InferStream(iter([message])))
 
 
 def test_health_needs_no_token(guarded):

@@ -1,74 +1,18 @@
-"""A brief request like an earlier one takes a shorter way through the server. No client may be able to tell."""
+"""What each protocol's own replies and checks keep in a replay. test_behaviour.py has what they share."""
 
-import numpy as np
 import pytest
-from tritonclient.grpc import InferenceServerClient, InferRequestedOutput
+from tritonclient.grpc import InferenceServerClient
 
 from inferloom_client.v1.open_inference_pb2 import ModelInferRequest, ModelInferResponse
 from tests.protocol.calls import inputs, streaming
 from tests.server import graphs
-from tests.server.calls import factor, first_output, floats, refused, request, tensor
-
-RANDOM = np.random.default_rng(0)
+from tests.server.calls import first_output, floats, refused, request, tensor
 
 
 @pytest.fixture
 def triton(server):
     with InferenceServerClient(server.address) as client:
         yield client
-
-
-@pytest.fixture(params=["v1", "open"])
-def infer(request, client, triton):
-    def by_open_protocol(model, feeds, outputs=()):
-        result = triton.infer(model, inputs(**feeds), outputs=[*map(InferRequestedOutput, outputs)])
-        return {each.name: result.as_numpy(each.name) for each in result.get_response().outputs}
-
-    def by_ours(model, feeds, outputs=()):
-        return client.infer(model, feeds, outputs=outputs or None)
-
-    return by_open_protocol if request.param == "open" else by_ours
-
-
-def test_each_gets_its_own_answer_in_the_order_asked_for(infer):
-    for rows, outputs in [(1, ["negated", "positive"]), (3, ["positive"]), (1, ["positive", "negated"]), (0, [])] * 3:
-        x = RANDOM.standard_normal((rows, 4), np.float32)
-        product, result = x @ graphs.DENSE_WEIGHTS, infer("dense", {"x": x}, outputs)
-        expected = {"positive": np.maximum(product, 0), "negated": -product}
-        assert list(result) == (outputs or list(expected))
-        for name in result:
-            np.testing.assert_allclose(result[name], expected[name], atol=1e-5)
-
-
-def test_inputs_may_come_in_any_order(infer, upload):
-    name = upload(graphs.parse("g (float[2] a, float[2] b) => (float[2] y) { y = Sub(a, b) }"))
-    for order in ["ab", "ba"] * 3:
-        feeds = {each: RANDOM.standard_normal(2, np.float32) for each in order}
-        assert np.array_equal(infer(name, feeds)["y"], feeds["a"] - feeds["b"])
-
-
-def test_a_bad_index_is_refused_and_the_next_request_is_answered(infer):
-    for _ in range(2):
-        assert infer("table", {"ids": np.array([3])})["y"].tolist() == [[1, 1]]
-        with pytest.raises(Exception, match="embed"):
-            infer("table", {"ids": np.array([10])})
-
-
-def test_a_reload_and_a_new_version_take_effect(infer, upload):
-    for value, version in [(3, 1), (4, 1), (5, 2)]:
-        name = upload(graphs.scale(value), version=version)
-        assert [infer(name, {"x": floats(x)})["y"].item() for x in (1, 2, 3)] == [value, 2 * value, 3 * value]
-
-
-def test_every_one_is_counted(server, client, upload):
-    name = upload(graphs.scale(3), "counted")
-    sent = []
-    for _ in range(4):
-        assert factor(client, name) == 3
-        sent.append(server.metric("inferloom_response_bytes_total", model=name))
-    assert sent == [sent[0] * count for count in (1, 2, 3, 4)]
-    for metric in ("requests_total", "request_duration_seconds_count", "batch_size_count", "batch_size_sum"):
-        assert server.metric(f"inferloom_{metric}", model=name) == 4
 
 
 def test_ids_and_wrong_lengths(stub):

@@ -111,48 +111,14 @@ def test_a_higher_priority_runs_first(gate, busy):
     assert gate.batches() == [[HOLD], [3, 2, 4, 1]]
 
 
-def test_late_and_abandoned_requests_end_behind_a_slow_run_and_never_run(server, stub, gate, busy):
-    with busy() as enqueue:
-        with refused("DEADLINE_EXCEEDED", "double: there was no answer within 0.05 s"):
-            stub.Infer(double(1, timeout_microseconds=50_000))
-        with refused("DEADLINE_EXCEEDED"):
-            stub.Infer(double(2), timeout=0.05)
-        (reply,) = stub.InferStream(iter([double(3, timeout_microseconds=50_000)]))
-        assert reply.error.code == grpc.StatusCode.DEADLINE_EXCEEDED.value[0]
-        eventually(lambda: server.metric("inferloom_queue_depth") == 0)
-
-        enqueue(double(4)).cancel()
-        eventually(lambda: server.metric("inferloom_queue_depth") == 0)
-        requests = queue.SimpleQueue()
-        requests.put(double(5))
-        stream = stub.InferStream(iter(requests.get, None))
-        eventually(lambda: server.metric("inferloom_queue_depth") == 1)
-        stream.cancel()
-        requests.put(None)
-        eventually(lambda: server.metric("inferloom_queue_depth") == 0)
-        patient = enqueue(double(6))
-    assert first_output(patient.result()) == [12]
-    assert gate.batches() == [[HOLD], [6]]
-
-
-def test_a_full_queue_refuses_at_once_and_other_models_go_on(server, client, busy):
+def test_the_client_does_not_retry_a_full_queue(server, client, busy):
     with busy() as enqueue:
         futures = [enqueue(double(1)) for _ in range(MAX_QUEUE)]
-        assert client.infer("add", {"a": [[1, 2]], "b": [[3, 4]]})["sum"].tolist() == [[4, 6]]
         before = server.metric("inferloom_requests_total", outcome="unavailable")
-        with refused("UNAVAILABLE", "double: the queue is full", "--max-queue"):
+        with refused("UNAVAILABLE", "double: the queue is full"):
             factor(client, "double")
-        assert server.metric("inferloom_requests_total", outcome="unavailable") == before + 1, "the client retried"
+        assert server.metric("inferloom_requests_total", outcome="unavailable") == before + 1
     assert [first_output(future.result()) for future in futures] == [[2]] * MAX_QUEUE
-
-
-def test_queued_bytes_are_bounded(stub, busy):
-    large = double(*[1] * 150_000)
-    with busy() as enqueue:
-        accepted = enqueue(large)
-        with refused("UNAVAILABLE", "--max-queued-bytes"):
-            stub.Infer(large)
-    assert accepted.result().outputs == stub.Infer(large).outputs
 
 
 def test_a_fast_stream_is_slowed_down_and_not_refused(stub):
