@@ -1,4 +1,5 @@
 """Good, bad, cancelled and oversized requests, with reloads, at up to ten times the load that the server can serve.
+Beside them run sequences, readers that stall, and storms of cancellations.
 
 It holds if there is no wrong answer, crash or hang, and if no minute's median of resident memory is 5% above the second
 minute's. Moments when a reload holds two copies of MiniLM count towards the peak, not the medians.
@@ -18,6 +19,7 @@ from benchmarks import networks
 from inferloom_client import AsyncClient
 from tests.server import graphs
 from tests.server_process import serve
+from tests.soak.clients import MAX_QUEUED_BYTES, Clients, write_models
 from tests.soak.traffic import MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES, Traffic
 
 # Multiples of the capacity, for equal parts of each round. A round ends gently, so that the next starts unqueued.
@@ -62,6 +64,7 @@ def judge_memory(samples, seconds):
 async def soak(server, minilm, scales, seconds):
     async with AsyncClient(server.address, reconnect_timeout=0) as client:
         traffic = Traffic(client, minilm, scales)
+        clients = Clients(server, client, traffic)
         await traffic.prepare()
         capacity = await traffic.capacity(min(10, seconds / 5))
         print(f"Capacity: {capacity:.0f} requests/s. Soaking for {seconds:.0f} s.", flush=True)
@@ -74,6 +77,7 @@ async def soak(server, minilm, scales, seconds):
 
         async with asyncio.TaskGroup() as tasks:
             periods = {sample: 0.5, traffic.streamed: 1, traffic.swap: 2, traffic.oversized: 3, traffic.reload: 17}
+            periods |= {clients.sequence: 0.2, clients.stall: 0.5, clients.storm: 4}
             for action, interval in periods.items():
                 tasks.create_task(repeat(action, interval, start + seconds))
             for _ in range(rounds):
@@ -86,8 +90,11 @@ async def soak(server, minilm, scales, seconds):
     print(f"Highest load offered: {statistics.median(peaks) / capacity:.1f} times the capacity (median of the rounds)")
     faults = [f"{count} x {fault}" for fault, count in traffic.faults.most_common(20)]
     faults += judge_memory(resident, seconds)
-    if held := server.metric("inferloom_queue_depth") + server.metric("inferloom_queued_bytes"):
-        faults.append(f"the idle server still counts {held:.0f} queued requests and bytes")
+    faults += clients.judge_storms()
+    await asyncio.sleep(1)
+    for name in ("queue_depth", "queued_bytes", "unsent_reply_bytes", "state_bytes", "throttled_requests"):
+        if held := server.metric(f"inferloom_{name}"):
+            faults.append(f"the idle server's {name} is still {held:.0f}")
     return faults
 
 
@@ -98,9 +105,11 @@ def main():
     if seconds < 20:
         parser.error("--seconds is at least 20")
     flags = ["--max-message-bytes", MAX_MESSAGE_BYTES, "--max-request-bytes", MAX_REQUEST_BYTES]
+    flags += ["--max-queued-bytes", MAX_QUEUED_BYTES]
     with tempfile.TemporaryDirectory() as folder:
+        write_models(served := Path(folder, "served"))
         scales = {factor: graphs.save(graphs.scale(factor), Path(folder, f"{factor}.onnx")) for factor in (2, 3)}
-        with serve(f"minilm={minilm}", "--allow-folder", minilm.parent, *flags) as server:
+        with serve(f"minilm={minilm}", served, "--allow-folder", minilm.parent, *flags) as server:
             faults = uvloop.run(soak(server, minilm, scales, seconds))
             server.process.terminate()
             if code := server.process.wait(60):

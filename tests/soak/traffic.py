@@ -13,7 +13,7 @@ from inferloom_client import InferloomError
 MAX_MESSAGE_BYTES = 8 << 20
 MAX_REQUEST_BYTES = 512 << 20
 # A full queue empties in seconds, so a request that takes this long has hung.
-PATIENCE_SECONDS = 60
+HANG_SECONDS = 60
 
 
 class Traffic:
@@ -64,15 +64,15 @@ class Traffic:
     async def bad_token(self):
         feeds = inputs.text(1, 8)
         feeds["input_ids"][0, 3] = self._random.choice([30522, -30523, 2**62])
-        await self._judge("bad token", {"INVALID_ARGUMENT", "BUSY"}, self._infer(feeds))
+        await self.judge("bad token", {"INVALID_ARGUMENT", "BUSY"}, self._infer(feeds))
 
     async def bad_shape(self):
         wrong = self._random.choice([inputs.text(1, 8) | {"attention_mask": [[1]]}, inputs.text(1, 513)])
-        await self._judge("bad shape", {"INVALID_ARGUMENT", "BUSY"}, self._infer(wrong))
+        await self.judge("bad shape", {"INVALID_ARGUMENT", "BUSY"}, self._infer(wrong))
 
     async def oversized(self):
-        await self._judge("long message", {"RESOURCE_EXHAUSTED"}, self._infer(inputs.text(1000, 512)))
-        await self._judge("too much memory", {"RESOURCE_EXHAUSTED", "BUSY"}, self._infer(inputs.text(600, 512)))
+        await self.judge("long message", {"RESOURCE_EXHAUSTED"}, self._infer(inputs.text(1000, 512)))
+        await self.judge("too much memory", {"RESOURCE_EXHAUSTED", "BUSY"}, self._infer(inputs.text(600, 512)))
 
     async def small(self):
         x = np.full(self._random.randint(1, 100), self._random.random(), np.float32)
@@ -80,11 +80,11 @@ class Traffic:
         def is_right(result):
             return any(np.array_equal(result["y"], factor * x) for factor in self._scales)
 
-        await self._judge("small model", {"OK"}, self._client.infer("scale", {"x": x}), is_right)
+        await self.judge("small model", {"OK"}, self._client.infer("scale", {"x": x}), is_right)
 
     async def streamed(self):
         cases = self._random.sample(self._cases, 4)
-        results = self._client.infer_stream("minilm", [feeds for feeds, _ in cases], timeout=PATIENCE_SECONDS)
+        results = self._client.infer_stream("minilm", [feeds for feeds, _ in cases], timeout=HANG_SECONDS)
 
         async def take():
             if isinstance(result := await anext(results), InferloomError):
@@ -92,27 +92,27 @@ class Traffic:
             return result
 
         for _, bits in cases:
-            if await self._judge("streamed", {"OK", "BUSY"}, take(), _has(bits)) not in ("OK", "BUSY"):
+            if await self.judge("streamed", {"OK", "BUSY"}, take(), _has(bits)) not in ("OK", "BUSY"):
                 break
         await results.aclose()
 
     async def swap(self):
         file = self._random.choice(list(self._scales.values()))
-        await self._judge("small reload", {"OK"}, self._client.load("scale", file, timeout=PATIENCE_SECONDS))
+        await self.judge("small reload", {"OK"}, self._client.load("scale", file, timeout=HANG_SECONDS))
 
     async def reload(self):
         self.is_reloading = True
-        await self._judge("reload", {"OK"}, self._client.load("minilm", str(self._minilm), timeout=PATIENCE_SECONDS))
+        await self.judge("reload", {"OK"}, self._client.load("minilm", str(self._minilm), timeout=HANG_SECONDS))
         self.is_reloading = False
 
-    def _infer(self, feeds, timeout=PATIENCE_SECONDS):
+    def _infer(self, feeds, timeout=HANG_SECONDS):
         return self._client.infer("minilm", feeds, timeout=timeout)
 
-    async def _sentence(self, kind, allowed, timeout=PATIENCE_SECONDS):
+    async def _sentence(self, kind, allowed, timeout=HANG_SECONDS):
         feeds, bits = self._random.choice(self._cases)
-        await self._judge(kind, allowed, self._infer(feeds, timeout), _has(bits))
+        await self.judge(kind, allowed, self._infer(feeds, timeout), _has(bits))
 
-    async def _judge(self, kind, allowed, call, is_right=lambda result: True):
+    async def judge(self, kind, allowed, call, is_right=lambda result: True):
         try:
             outcome, detail = "OK" if is_right(await call) else "WRONG ANSWER", ""
         except InferloomError as error:
