@@ -1,5 +1,6 @@
 """The memory budget, read from its metrics: clients that stop reading, and the arenas that are kept."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import numpy as np
@@ -7,10 +8,11 @@ import pytest
 
 from inferloom_client.v1 import graph_pb2, network_pb2
 from tests.server import graphs
-from tests.server.calls import eventually, floats, tensor
+from tests.server.calls import eventually, floats, refused, tensor
 from tests.server.wires import KINDS, connect
 from tests.server_process import serve
 
+SLOW = pytest.mark.slow
 MIB = 1 << 20
 BUDGET, QUEUED = 48 * MIB, 16 * MIB
 STREAM_SHARE, CONNECTION_SHARE = QUEUED // 8, QUEUED // 2
@@ -72,7 +74,9 @@ def share_of(wire):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("history", ["none", "small replies", pytest.param("large replies", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "history", ["small replies", *(pytest.param(each, marks=SLOW) for each in ("none", "large replies"))]
+)
 def test_a_client_that_stops_reading_holds_its_share_and_loses_nothing(server, client, tmp_path, kind, history):
     """After small replies the server expects more of them, and learns otherwise only once it has computed some."""
     client.unload("expand")
@@ -99,13 +103,18 @@ def test_a_step_that_is_computed_again_counts_once(server, client, kind):
         assert [sent.result()["y"][0] for _ in steps] == [total for total in (1, 2, 3, 4) for _ in range(6)]
 
 
+@SLOW
 def test_many_stalled_clients_leave_room_for_others(server, client):
     """Their full shares would be more than the budget."""
     with ExitStack() as stack:
+        throttled = 0
         for wire in [stack.enter_context(connect(server, "v1")) for _ in range(8)]:
             wire.send_all(expansions(wire, 12))
-        assert settled(server, throttled=8)["unsent_reply_bytes"] <= BUDGET - 2 * REPLY
+            throttled = settled(server, throttled + 1)["throttled_requests"]
+        assert BUDGET // 2 < settled(server)["unsent_reply_bytes"] <= BUDGET - 2 * REPLY
         assert client.infer("expand", {"x": [7], "size": [ELEMENTS]})["y"].sum() == 7 * ELEMENTS
+        with client.network("double").session() as session, refused("UNAVAILABLE", "unsent replies"):
+            session.set_input("x", [1])
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -142,9 +151,10 @@ def test_unread_weights_hold_only_a_share(server):
     asked = network_pb2.GetWeightsRequest(network={"model": "table"}, weight={"slot": {"layer": "embed"}})
     with connect(server, "v1") as wire:
         call = wire.channel.unary_stream("/inferloom.v1.NetworkService/GetWeights")
-        calls = [call(asked.SerializeToString()) for _ in range(30)]
+        calls = [call(asked.SerializeToString(), timeout=120) for _ in range(30)]
         assert MIB < settled(server)["unsent_reply_bytes"] <= CONNECTION_SHARE + 2 * REPLY
-        assert len(next(calls[0])) > MIB
+        with ThreadPoolExecutor(len(calls)) as threads:
+            assert min(map(len, threads.map(next, calls))) > MIB
 
 
 def session_requests():
@@ -184,7 +194,7 @@ def test_models_share_their_arenas_which_give_way_to_state(server, client):
     assert client.infer("sum", graphs.addend(1), sequence_id=1, sequence_end=True)["y"].item() == 2
 
 
-@pytest.mark.slow
+@SLOW
 def test_an_idle_server_keeps_no_arena(server, client):
     client.infer("wide", {"x": np.ones((4000, 1))})
     assert gauges(server)["kept_arena_bytes"] > 0

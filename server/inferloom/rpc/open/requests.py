@@ -1,6 +1,7 @@
 """The codec of the Open Inference Protocol: a ModelInferRequest from its bytes, and results to those of its reply."""
 
 import asyncio
+from collections.abc import Mapping
 
 from inferloom.errors import InvalidArgumentError
 from inferloom.rpc.open import headers, replies
@@ -18,10 +19,11 @@ _THREADED_BYTES = 512 << 10
 
 
 class OpenRequest(InferenceRequest):
+    _regions: Mapping[str, Region] = {}
+    _shared_inputs: Mapping[str, Payload] = {}
+
     def __init__(self, registered: Regions, on_stream: bool, buffer: bytes) -> None:
         self._registered, self._on_stream, self._buffer = registered, on_stream, buffer
-        self._regions: dict[str, Region] = {}
-        self._shared_inputs: dict[str, Payload] = {}
 
     def decode(self, fallback_id: str) -> None:
         self.id, rest, self.payloads = headers.split(self._buffer)
