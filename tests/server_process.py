@@ -31,14 +31,18 @@ class Server:
     def log(self) -> str:
         return self.log_file.read_text()
 
-    def samples(self) -> list:
+    def samples(self, *prefixes: str) -> list:
+        """All, or those whose names start with one of `prefixes`. Parsing takes far longer than the scrape."""
         with urllib.request.urlopen(self.metrics_url, timeout=30) as reply:
             text = reply.read().decode()
+        if prefixes:
+            text = "".join(f"{line}\n" for line in text.split("\n") if line.startswith(prefixes))
         return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
 
     def metric(self, name: str, **labels: str) -> float:
         """The sum of the series that have these labels."""
-        return sum(each.value for each in self.samples() if each.name == name and labels.items() <= each.labels.items())
+        found = (each for each in self.samples(name) if each.name == name)
+        return sum(each.value for each in found if labels.items() <= each.labels.items())
 
 
 def environment(extra: Mapping[str, object] | None = None) -> dict[str, str]:

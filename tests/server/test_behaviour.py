@@ -53,7 +53,7 @@ def wire(request, server):
     with connect(server, request.param, ADMIN) as wire:
         yield wire
     held = {f"inferloom_{name}" for name in ("queued_bytes", "unsent_reply_bytes", "state_bytes", "queue_depth")}
-    eventually(lambda: not any(each.value for each in server.samples() if each.name in held))
+    eventually(lambda: not any(each.value for each in server.samples(*held)))
 
 
 @pytest.fixture
@@ -84,9 +84,8 @@ def busy(server, wire, gate):
     return busy
 
 
-def ended(server, *codes):
-    outcomes = [code.lower() for code in codes]
-    return sum(each.value for each in server.samples() if each.labels.get("outcome") in outcomes)
+def ended(server, code):
+    return server.metric("inferloom_requests_total", outcome=code.lower())
 
 
 def wait_for_depth(server, depth):

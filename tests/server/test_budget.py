@@ -46,7 +46,9 @@ def leaves_nothing(server):
 
 
 def gauges(server):
-    return {each.name.removeprefix("inferloom_"): each.value for each in server.samples() if not each.labels}
+    names = ("memory_budget", "queued", "unsent_reply", "kept_arena", "state", "throttled")
+    found = server.samples(*(f"inferloom_{name}_" for name in names))
+    return {each.name.removeprefix("inferloom_"): each.value for each in found}
 
 
 def answered(server):
