@@ -12,7 +12,7 @@ import pytest
 
 import inferloom
 from inferloom.backends.cpu import backend, pool
-from inferloom.backends.cpu.target import usable_cores
+from inferloom.cgroup import usable_cores
 from inferloom.errors import CancelledError, InvalidArgumentError, ResourceExhaustedError
 from inferloom.runtime import Engine, Options, cache_counts
 from tests.runtime.harness import (

@@ -77,6 +77,17 @@ def save_running_sum(path, settings=""):
     return path
 
 
+def save_history(path):
+    """y is all the x so far, negated."""
+    text = """g (float[2,n] x, float[2,past] cache) => (float[2,m] y, bool[2,n] positive, float[2,m] next) {
+        next = Concat<axis=1>(cache, x)
+        y = Neg(next)
+        positive = Greater(x, zero)
+    }"""
+    save(parse(text, zero=np.float32([0])), path)
+    Path(path).with_suffix(".toml").write_text('state = { cache = "next" }')
+
+
 def addend(x, size=1, weight=1):
     """The inputs of a step of `save_running_sum`."""
     return {"x": np.float32([x]), "size": np.array([size]), "weight": np.array([weight])}

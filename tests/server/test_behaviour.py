@@ -35,6 +35,7 @@ def folder(tmp_path_factory):
     graphs.save(graphs.dense(), folder / "dense.onnx")
     for name, settings in {"sum": "", "few": "max_sequences = 2", "brief": "sequence_timeout = 0.05"}.items():
         graphs.save_running_sum(folder / f"{name}.onnx", settings)
+    graphs.save_history(folder / "history.onnx")
     return folder
 
 
@@ -215,6 +216,17 @@ def test_a_failed_step_changes_nothing(wire, fails, fault):
         wire.infer("sum", addend(100) | feeds, sequence=unopened, start=True, **options)
     with fails("INVALID_ARGUMENT", "not open"):
         step(wire, unopened, 1)
+
+
+def test_a_state_that_grows_starts_empty_and_a_failed_step_adds_nothing(wire):
+    id, sent = next(IDS), []
+    for turn in range(12):
+        sent.append(x := np.full((2, 1 + turn % 3), turn, np.float32))
+        reply = wire.infer("history", {"x": x}, sequence=id, start=not turn, end=turn == 11, outputs=["y"])
+        np.testing.assert_array_equal(reply["y"], -np.concatenate(sent, 1))
+        if turn % 4 == 1:
+            with pytest.raises(RefusedError, match="output 'positive'"):
+                wire.infer("history", {"x": x + 50}, sequence=id, outputs=["positive"], fault="encoding")
 
 
 @pytest.mark.parametrize("place", PLACES[:3], ids=["start", "middle", "end"])

@@ -34,7 +34,7 @@ from inferloom.serving.settings import ModelSettings
 from inferloom.serving.sources import Place
 from inferloom.serving.upload_store import UploadStore
 from inferloom.serving.uploads import Uploads
-from inferloom.symbol.holdings import HoldingLimits
+from inferloom.symbol.handles import HandleLimits
 
 _log = logging.getLogger(__name__)
 # After a device fails, long enough for probes to see it. Then the process ends, since Compose restarts only on that.
@@ -50,7 +50,7 @@ class Settings:
     models: ModelSettings
     requests: RequestLimits
     max_upload_bytes: int
-    workspaces: HoldingLimits
+    workspaces: HandleLimits
     memory_limit: int | None
     memory_budget: int | None
     keep_uploads: Path | None

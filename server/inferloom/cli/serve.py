@@ -184,7 +184,7 @@ def serve(
     from inferloom.serving.batching import BatchLimits
     from inferloom.serving.sequences import SequenceLimits
     from inferloom.serving.settings import ModelSettings
-    from inferloom.symbol.holdings import HoldingLimits
+    from inferloom.symbol.handles import HandleLimits
 
     listener = Listener(
         resolve_host(listening.host),
@@ -211,7 +211,7 @@ def serve(
         models=ModelSettings(options, BatchLimits(**asdict(batching)), SequenceLimits(**asdict(sequencing))),
         requests=RequestLimits(min(wire.max_message_bytes, MAX_MESSAGE_BYTES), wire.max_queued_bytes, wire.max_streams),
         max_upload_bytes=wire.max_upload_bytes,
-        workspaces=HoldingLimits(wire.max_workspace_handles, wire.max_workspace_nodes),
+        workspaces=HandleLimits(wire.max_workspace_handles, wire.max_workspace_nodes),
         memory_limit=life.memory_limit,
         memory_budget=wire.memory_budget,
         keep_uploads=kept,

@@ -26,7 +26,7 @@ from inferloom.serving.shares import Share
 from inferloom.serving.uploads import Uploads
 from inferloom.symbol.calls import Calls
 from inferloom.symbol.graphs import Graph
-from inferloom.symbol.holdings import HoldingLimits, Holdings
+from inferloom.symbol.handles import HandleLimits, Handles
 from inferloom.symbol.nodes import Heads
 from inferloom.symbol.onnx_files import from_model
 from inferloom_client.codec import read_tensors
@@ -49,7 +49,7 @@ class GraphService:
         access: Access,
         admission: Admission,
         options: Options,
-        limits: HoldingLimits,
+        limits: HandleLimits,
         stopping: asyncio.Event,
     ) -> None:
         self._repository, self._uploads, self._access, self._admission = repository, uploads, access, admission
@@ -60,7 +60,7 @@ class GraphService:
 
     async def _workspace(self, buffers: AsyncIterator[bytes], context: Context) -> None:
         self._access.require_manage(credentials_of(context), "a workspace")
-        workspace = _Workspace(Calls(self._options), Holdings(self._limits))
+        workspace = _Workspace(Calls(self._options), Handles(self._limits))
 
         async def answer_all(share: Share) -> None:
             async for buffer in buffers:
@@ -75,11 +75,11 @@ class GraphService:
                 if not await unless_stopping(answer_all(share), self._stopping):
                     raise StoppingError("the server is stopping")
         finally:
-            workspace.holdings = Holdings(self._limits)
+            workspace.handles = Handles(self._limits)
 
     async def _answer(self, workspace: "_Workspace", buffer: bytes) -> _Response:
         request = parse(messages.WorkspaceRequest, buffer)
-        workspace.holdings.release(request.release)
+        workspace.handles.release(request.release)
         name = request.WhichOneof("call")
         if name is None:
             if request.release:
@@ -108,17 +108,17 @@ class GraphService:
 
 
 class _Workspace:
-    def __init__(self, calls: Calls, holdings: Holdings) -> None:
-        self._calls, self.holdings = calls, holdings
+    def __init__(self, calls: Calls, handles: Handles) -> None:
+        self._calls, self.handles = calls, handles
 
     def call(self, name: str, call: Any) -> _Response:
         if name == "set_entries_attr":
-            self.holdings.require_room(0, len(self.holdings.get(call.symbol.id, Heads).entries))
+            self.handles.require_room(0, len(self.handles.get(call.symbol.id, Heads).entries))
         result = self.result(name, call)
         if name in ("compose", "set_entries_attr", "set_json_attr"):
-            self.holdings.recount((call.symbol if name == "compose" else call.graph).id)
+            self.handles.recount((call.symbol if name == "compose" else call.graph).id)
         if name == "list_input_variables":
-            return _Response(symbols={"items": [{"id": each} for each in self.holdings.add(result)]})  # type: ignore[arg-type]
+            return _Response(symbols={"items": [{"id": each} for each in self.handles.add(result)]})  # type: ignore[arg-type]
         return self.reply(result)
 
     def result(self, name: str, call: Any) -> Any:
@@ -129,7 +129,7 @@ class _Workspace:
         fields: dict[str, Any]
         match result:
             case Heads() | Graph():
-                fields = {"symbol" if isinstance(result, Heads) else "graph": {"id": self.holdings.add([result])[0]}}
+                fields = {"symbol" if isinstance(result, Heads) else "graph": {"id": self.handles.add([result])[0]}}
             case list() | dict():
                 fields = {"names" if isinstance(result, list) else "attrs": {"items": result}}
             case str() | int():
@@ -146,13 +146,13 @@ class _Workspace:
         value = getattr(call, field.name)
         match field.name:
             case "symbol" | "dependencies":
-                return self.holdings.get(value.id, Heads)
+                return self.handles.get(value.id, Heads)
             case "graph":
-                return self.holdings.get(value.id, Graph)
+                return self.handles.get(value.id, Graph)
             case "symbols":
-                return [self.holdings.get(each.id, Heads) for each in value]
+                return [self.handles.get(each.id, Heads) for each in value]
             case "arguments":
-                return [self.holdings.get(each.id, Heads) if each.id else None for each in value]
+                return [self.handles.get(each.id, Heads) if each.id else None for each in value]
             case "weights":
                 return _arrays(value)
             case "value":

@@ -12,7 +12,7 @@ from inferloom.graph.facts import Fact, declared, fact, set_fact
 from inferloom.graph.layers import name_of
 from inferloom.passes.base import INFERRING, Context, apply_passes
 from inferloom.passes.specialise import specialise
-from inferloom.runtime.growth import growing_axes
+from inferloom.runtime.growth import Growth
 from inferloom.runtime.profiles import Profile, check_covered
 from inferloom_client.arrays import to_array
 from inferloom_client.descriptors import (
@@ -41,7 +41,7 @@ class Signature:
         inner = [*graph.initializers.values(), *(value for node in graph for value in node.outputs if value.name)]
         self._tensors = {*self.inputs, *map(name_of, inner)}
         self._accepted: set[object] = set()
-        self._growing: dict[tuple[str, str], frozenset[int]] = {}
+        self.growth = Growth(model)
         self.profiles = dict(profiles or {})
         for name, profile in self.profiles.items():
             try:
@@ -70,9 +70,7 @@ class Signature:
         _check_names([name], self.inputs, "input")
         shape, dtype = _with(self.inputs[name].shape, self._bind(shapes)) or (), self.inputs[name].dtype
         assert dtype is not None
-        if source and (name, source) not in self._growing:
-            self._growing[name, source] = growing_axes(self._model, name, source)
-        empty = self._growing[name, source] if source else ()
+        empty = self.growth.axes(name, source) if source else ()
         settled = [size if isinstance(size, int) else int(axis not in empty) for axis, size in enumerate(shape)]
         return np.full(settled, "" if dtype.hasobject else 0, dtype)
 

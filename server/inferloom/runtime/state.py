@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from inferloom.backends.resident import Resident
 from inferloom.ops.mutation import STATE, declared_state
 from inferloom.runtime.signature import Signature
 
@@ -19,6 +20,16 @@ class State:
         self._signature = signature
         self._initial: dict[str, np.ndarray] = {}
         self._carried: dict[str, Any] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.values().values())
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is arrays that keep their shapes."""
+        grows = any(self._signature.growth.axes(*pair) for pair in self.pairs.items())
+        return not grows and not any(isinstance(tensor, Resident) for tensor in self._carried.values())
 
     def keep(self, output: str, input: str) -> None:
         self._signature.check_outputs([output])

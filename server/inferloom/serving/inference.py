@@ -150,11 +150,9 @@ async def _run_with_state(
         shapes = {name: array.shape for name, array in run.feeds.items() if name in model.engine.signature.inputs}
         controls = model.interface.controls(request.sequence_id, request.sequence_start, request.sequence_end, shapes)
         feeds = state.feeds(shapes) | controls | run.feeds
-    outputs = list(dict.fromkeys([*run.outputs, *state.pairs.values()]))
-    results = await model.run(feeds, outputs, run.priority, deadline, run.queue_timeout)
     successor = copy.copy(state)
-    successor.advance(results)
-    transaction.stage(successor, sum(array.nbytes for array in successor.values().values()))
+    results = await model.run(feeds, run.outputs, run.priority, deadline, run.queue_timeout, successor)
+    transaction.stage(successor, successor.nbytes)
     return results
 
 

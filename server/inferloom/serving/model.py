@@ -7,11 +7,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from inferloom.errors import InvalidArgumentError
-from inferloom.runtime import Engine, Request
+from inferloom.runtime import Engine, Request, State
 from inferloom.serving.batching import BatchQueue, queue_is_full
 from inferloom.serving.interface import Interface
 from inferloom.serving.metrics import ModelMetrics
@@ -98,25 +99,31 @@ class Model:
 
     async def run(
         self,
-        feeds: Mapping[str, np.ndarray],
+        feeds: Mapping[str, Any],
         outputs: Sequence[str],
         priority: int,
         deadline: float,
         queue_timeout: float | None = None,
+        state: State | None = None,
     ) -> dict[str, np.ndarray]:
-        """Plain arrays in and out. `queue_timeout` is the most seconds that it may spend in the queue."""
+        """`queue_timeout` is the most seconds that it may spend in the queue. A run that succeeds advances `state`."""
+        carried = state.pairs.values() if state else ()
         # A brief request takes less time than handing it to a thread and back.
-        is_first = self._queue.is_idle and (start := time.monotonic()) < deadline
-        if is_first and (results := self.engine.shortcuts.run(feeds, outputs)):
+        is_first = self._queue.is_idle and (start := time.monotonic()) < deadline and (not state or state.is_plain)
+        if is_first and (results := self.engine.shortcuts.run(feeds, [*outputs, *carried])):
             self.metrics.record_batch((0.0,), time.monotonic() - start)
+            if state:
+                state.advance(results)
             return results
-        request = self.engine.request(feeds, outputs)
+        request = self.engine.request(feeds, outputs, carried)
         if request.engine and request.plan is None:
             await self._prepare(request)
         await self._queue.run(request, sum(array.size for array in feeds.values()), priority, deadline, queue_timeout)
         if request.error:
             # Raising the request's own error would tie its tensors into a cycle with this frame.
             raise copy.copy(request.error)
+        if state:
+            state.advance(request.state)
         return request.results
 
     async def close(self) -> None:

@@ -24,12 +24,13 @@ from inferloom.backends.cpu.microkernels import Tiles
 from inferloom.backends.cpu.overwriting import overwritten
 from inferloom.backends.cpu.pool import the_pool
 from inferloom.backends.cpu.stage import Compiled, CompiledStep, CpuStage, Resources
-from inferloom.backends.cpu.target import Target, host, usable_cores
+from inferloom.backends.cpu.target import Target, host
 from inferloom.backends.lowering import Program
 from inferloom.backends.lowering.binding import Address, Argument
 from inferloom.backends.lowering.launches import Attention, Jump, Launch, Product, Sweep
 from inferloom.backends.lowering.terms import BOOL, FLOAT32, Check, Constant, Load, working_type
 from inferloom.backends.lowering.views import Buffer, View
+from inferloom.cgroup import usable_cores
 from inferloom.graph.facts import fact
 
 _log = logging.getLogger(__name__)

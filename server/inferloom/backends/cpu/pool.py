@@ -13,7 +13,8 @@ from inferloom.backends.cpu.abi import SCRATCH_BYTES
 from inferloom.backends.cpu.compiler import Library, cached_object
 from inferloom.backends.cpu.memory import address_of, reserve
 from inferloom.backends.cpu.runner import SHUT, Own, Shared, runner_source
-from inferloom.backends.cpu.target import host, usable_cores
+from inferloom.backends.cpu.target import host
+from inferloom.cgroup import usable_cores
 
 _libc = ctypes.CDLL(None)
 _Run = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 7)

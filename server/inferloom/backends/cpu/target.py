@@ -1,11 +1,8 @@
 """The instruction sets that kernels are generated for, and how many cores this process may use."""
 
-import contextlib
 import functools
-import math
 import os
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import llvmlite.binding as llvm
 
@@ -89,19 +86,3 @@ def host() -> Target | None:
         throttles=is_widest and cpu in ("skylake-avx512", "cascadelake"),
         has_slow_bfloat16=cpu.endswith("rapids"),
     )
-
-
-def usable_cores(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
-    """The affinity mask, cut down to the tightest CPU quota of this process's control group and its ancestors."""
-    quotas: list[float] = [len(os.sched_getaffinity(0))]
-    groups = [Path("/")]
-    with contextlib.suppress(OSError):
-        groups += [Path(line.split(":", 2)[2]) for line in membership.read_text().splitlines()]
-    for group in {each.relative_to("/") for own in groups for each in (own, *own.parents)}:
-        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-            folder = cgroups / group if len(files) == 1 else cgroups / "cpu" / group
-            # A group with no quota says "max" or -1.
-            with contextlib.suppress(OSError, ValueError):
-                quota, period = map(int, " ".join((folder / name).read_text() for name in files).split())
-                quotas.append(quota / period if quota > 0 else math.inf)
-    return max(1, math.floor(min(quotas) + 0.25))

@@ -14,16 +14,16 @@ _Held = TypeVar("_Held", Heads, Graph)
 
 
 @dataclass(frozen=True)
-class HoldingLimits:
+class HandleLimits:
     max_handles: int
     # It bounds the nodes that the handles keep alive, and also the outputs that they list.
     max_nodes: int
 
 
-class Holdings:
+class Handles:
     """For one thread at a time. A node counts for as long as any handle leads to it."""
 
-    def __init__(self, limits: HoldingLimits) -> None:
+    def __init__(self, limits: HandleLimits) -> None:
         self._limits = limits
         self._numbers = itertools.count(1)
         self._held: dict[int, Heads | Graph] = {}
