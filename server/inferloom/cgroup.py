@@ -26,7 +26,7 @@ def usable_cores(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> in
 
 def _numbers(cgroups: Path, membership: Path, controller: str, v2: list[str], v1: list[str]) -> Iterator[list[int]]:
     """Those in the files of each group that has them. A group with no limit says "max" or -1."""
-    lines = ["0::/"]
+    lines = []
     with contextlib.suppress(OSError):
         lines = membership.read_text().splitlines()
     for _, controllers, path in (line.split(":", 2) for line in lines):

@@ -62,6 +62,7 @@ def marked(model, mark):
 
 def main():
     from inferloom import cli
+    from inferloom.backends.resident import on_host
     from inferloom.errors import DeviceError
     from inferloom.runtime import Engine
     from inferloom.runtime.plan import Plan
@@ -80,7 +81,9 @@ def main():
         build(engine, source, options, name, progress)
 
     def gated_run(engine, requests):
-        values = [next(iter(request.feeds.values())).flat[0].item() for request in requests]
+        values = [
+            next(on_host(each).flat[0].item() for each in request.feeds.values() if each.size) for request in requests
+        ]
         gate.pass_through(values)
         if BREAK_DEVICE in values:
             raise DeviceError("the device fell off the bus")

@@ -23,8 +23,6 @@ APART = 16
 SHUT = 1 << 62
 # In units of work: the least that is worth a task, and the most that a run does while another waits.
 _TASK_WORK, _TURN_WORK = 300_000, 200_000_000
-# A step with less work than this never waits for the pool.
-LEAST_SHARED_WORK = 2 * _TASK_WORK
 # What the least of steps counts as, so that a loop of them gives way too.
 _STEP_WORK = 10_000
 _TASKS_PER_WORKER = 8

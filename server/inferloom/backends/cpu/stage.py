@@ -14,7 +14,6 @@ from inferloom.backends.cpu.compiler import Library
 from inferloom.backends.cpu.memory import Memory, address_of
 from inferloom.backends.cpu.microkernels import Tiles
 from inferloom.backends.cpu.pool import Pool
-from inferloom.backends.cpu.runner import LEAST_SHARED_WORK
 from inferloom.backends.lowering import Program
 from inferloom.backends.lowering.binding import Argument
 from inferloom.backends.lowering.stage import Bound, CompiledStage, Header
@@ -25,6 +24,7 @@ from inferloom.errors import ResourceExhaustedError
 from inferloom.graph import sizes
 from inferloom.graph.sizes import Size
 
+# One thread does this much in less time than an ordinary run spends in Python.
 _BRIEF_WORK = 10_000_000
 
 
@@ -96,9 +96,7 @@ class CpuStage(CompiledStage):
         except ResourceExhaustedError:
             return None
         work = [int(binding.values[row + Row.WORK]) for row in self._rows]
-        units = [int(binding.values[row + Row.UNITS]) for row in self._rows]
-        is_shared = any(each >= LEAST_SHARED_WORK and count > 1 for each, count in zip(work, units, strict=True))
-        if is_shared or min(work, default=0) < 0 or sum(work) > _BRIEF_WORK:
+        if min(work, default=0) < 0 or sum(work) > _BRIEF_WORK:
             return None
         given = {name: np.require(frame.tensors[name], requirements="C") for name in self.inputs if name not in fed}
         forms = {name: (frame.tensors[name].shape, frame.tensors[name].dtype) for name in self.inputs if name in fed}
