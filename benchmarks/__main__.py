@@ -15,6 +15,7 @@ from benchmarks import machine, networks
 from benchmarks.report import Section
 from benchmarks.sections import SECTIONS
 from benchmarks.settings import Settings
+from benchmarks.tools import FILES
 
 
 def positive(text: str) -> int:
@@ -29,7 +30,8 @@ def parse_arguments() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS), help="the tables to print")
-    add("--networks", nargs="+", choices=networks.NAMES, default=list(networks.NAMES), help="the networks to measure")
+    names = [*networks.NAMES, *FILES]
+    add("--networks", nargs="+", choices=names, default=names, help="the networks to measure")
     add("--threads", nargs="+", type=positive, default=sorted({1, machine.cores()}), help="the thread counts to try")
     add("--rounds", type=positive, default=5, help="how many turns each contestant gets")
     add("--backends", nargs="+", default=["cpu", "reference"], help="inferloom's back ends, in order of preference")
@@ -57,7 +59,7 @@ def main() -> None:
     arguments = parse_arguments()
     for name in arguments.networks:
         if any(name in SECTIONS[section].networks for section in arguments.sections):
-            networks.path(name)
+            FILES[name].path() if name in FILES else networks.path(name)
 
     console = Console(highlight=False, width=None if sys.stdout.isatty() else 200)
     console.print(machine.describe())

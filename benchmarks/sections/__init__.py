@@ -3,6 +3,7 @@
 from benchmarks.sections import (
     batching,
     engine,
+    files,
     gradient,
     loading,
     precision,
@@ -28,6 +29,7 @@ SECTIONS = {
     "scaling": scaling.SECTION,
     "idle": scaling.IDLE,
     "variety": variety.SECTION,
+    "files": files.SECTION,
     "gradient": gradient.SECTION,
     "symbols": symbols.SECTION,
     "served": served.SECTION,
