@@ -1,0 +1,18 @@
+"""The tools that write the files, each set with its pins."""
+
+from benchmarks.tools.base import Environment
+
+# optimum-onnx needs transformers 4.
+OPTIMUM = Environment(
+    "optimum",
+    (
+        "onnx==1.24.0",
+        "onnx-ir==1.2.0",
+        "onnxruntime==1.32.0",
+        "onnxscript==0.7.2",
+        "optimum==2.1.0",
+        "optimum-onnx==0.1.0",
+        "torch==2.13.0",
+        "transformers==4.57.6",
+    ),
+)
