@@ -15,27 +15,26 @@ from tests.runtime.harness import assert_close, assert_same_bits
 WITH_ONNXRUNTIME = "cpu,onnxruntime,reference"
 
 
-def optimised(**declared):
-    """As ONNX Runtime's own optimiser leaves a transformer's feed-forward block."""
-    body = """[up] h = MatMul(x, w); [gelu] g = com.microsoft.BiasGelu(h, b)
-        [norm] z = com.microsoft.SkipLayerNormalization <epsilon = 1e-5> (g, h, b, b)
+def foreign(**declared):
+    """With two layers that only ONNX Runtime has."""
+    body = """[up] h = MatMul(x, w); [first] g = com.microsoft.SampleOp(h); [second] z = com.microsoft.SampleOp(g)
         [down] d = MatMul(z, v); [softmax] y = Softmax(d)"""
-    weights = {"w": "float[8,16]", "b": "float[16]", "v": "float[16,4]"}
+    weights = {"w": "float[8,16]", "v": "float[16,4]"}
     return build(body, {"x": "float[n,m,8]"}, weights, declared=declared)
 
 
 def test_it_is_off_unless_it_is_named():
-    with pytest.raises(inferloom.Error, match=r"no back end can run these layers:\n.*com\.microsoft\.BiasGelu"):
-        inferloom.load(optimised())
+    with pytest.raises(inferloom.Error, match=r"no back end can run these layers:\n.*com\.microsoft\.SampleOp"):
+        inferloom.load(foreign())
 
 
 def test_it_takes_the_refused_subgraph_and_the_layers_after_it_stay_compiled():
-    network = inferloom.load(optimised(), backends=WITH_ONNXRUNTIME)
-    assert placed(network) == [("cpu", "up"), ("onnxruntime", "gelu", "norm"), ("cpu", "down"), ("cpu", "softmax")]
-    assert "cpu: it has no kernel for com.microsoft.BiasGelu" in network.steps[1].reason
+    network = inferloom.load(foreign(), backends=WITH_ONNXRUNTIME)
+    assert placed(network) == [("cpu", "up"), ("onnxruntime", "first", "second"), ("cpu", "down"), ("cpu", "softmax")]
+    assert "cpu: it has no kernel for com.microsoft.SampleOp" in network.steps[1].reason
     requests = [{"x": numbers(2, 3, 8)}, {"x": numbers(1, 7, 8)}]
     for feeds, together in zip(requests, network.run_batch(requests), strict=True):
-        assert_close(together, by_onnxruntime(optimised(), feeds))
+        assert_close(together, by_onnxruntime(foreign(), feeds))
         assert_same_bits(together, network.run(feeds))
     assert network.run(requests[0], ["g"])["g"].shape == (2, 3, 16)
     with network.session() as session:
@@ -46,7 +45,7 @@ def test_it_takes_the_refused_subgraph_and_the_layers_after_it_stay_compiled():
 @pytest.mark.parametrize("backends", ["onnxruntime", "onnxruntime,cpu", "cpu,reference,onnxruntime"])
 def test_it_runs_in_any_place_of_the_list(backends):
     feeds = {"x": numbers(2, 3, 8)}
-    assert_close(inferloom.load(optimised(), backends=backends).run(feeds), by_onnxruntime(optimised(), feeds))
+    assert_close(inferloom.load(foreign(), backends=backends).run(feeds), by_onnxruntime(foreign(), feeds))
 
 
 @pytest.mark.parametrize(("claim", "after"), [("float[7,7]", "cpu"), ("float[n]", "cpu"), (None, "onnxruntime")])
@@ -72,10 +71,10 @@ def test_it_may_read_sizes_that_its_own_layers_decide():
 
 
 def test_a_request_that_it_rejects_fails_alone():
-    model = build("[gelu] y = com.microsoft.BiasGelu(x, b)", {"x": "float[n,m]"}, {"b": "float[4]"})
+    model = build("[grow] y = com.microsoft.ExpandDims(x, axis)", {"x": "float[n]", "axis": "int32"})
     network = inferloom.load(model, backends=WITH_ONNXRUNTIME)
-    bad, good = network.run_batch([{"x": numbers(2, 5)}, {"x": numbers(2, 4)}])
-    assert "layer 'gelu' (BiasGelu): onnxruntime failed" in str(bad) and good["y"].shape == (2, 4)
+    bad, good = network.run_batch([{"x": numbers(2), "axis": axis} for axis in (7, 1)])
+    assert "layer 'grow' (ExpandDims): onnxruntime failed" in str(bad) and good["y"].shape == (2, 1)
 
 
 def test_its_refusal_is_reported_with_the_others():
@@ -86,7 +85,7 @@ def test_its_refusal_is_reported_with_the_others():
 def test_it_says_what_to_install(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(inferloom.Error, match=r"onnxruntime back end is not available: .* extra `onnxruntime`"):
-        inferloom.load(optimised(), backends="onnxruntime")
+        inferloom.load(foreign(), backends="onnxruntime")
 
 
 def test_a_hint_falls_back_and_a_pin_that_cannot_hold_fails_with_the_reason(registry):

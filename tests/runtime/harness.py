@@ -75,7 +75,8 @@ def build(body, inputs, weights=None, opset=21, outputs=None):
         outputs = [name for name in made if len(re.findall(rf"\b{name}\b", body)) == 1]
     signature = ", ".join(f"{type_} {name}" for name, type_ in inputs.items())
     text = f"g ({signature}) => ({', '.join(outputs)}) {{ {body.replace(';', ' ')} }}"
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}]> {text}')
+    contrib = ', "com.microsoft": 1' * ("com.microsoft." in body)
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}{contrib}]> {text}')
     for name, weight in (weights or {}).items():
         array = random_array(random, *parse_type(weight)) if isinstance(weight, str) else np.asarray(weight)
         array = array.astype(np.float32) if isinstance(weight, float) else array

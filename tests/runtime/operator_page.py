@@ -11,6 +11,7 @@ from onnx.defs import OpSchema
 from inferloom.backends.lowering.base import LOWERINGS
 from inferloom.ops.base import OPERATORS
 from inferloom.ops.composing import COMPOSITIONS
+from inferloom.ops.contrib.base import CONTRIB
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 
@@ -47,6 +48,12 @@ Of the {tried:,} node cases of onnx 1.24, with the back ends `cpu,reference` and
 | staged | Each subgraph has a plan of its own, whose layers are placed one by one. |
 | NumPy | inferloom's own definition. |
 | `onnx.reference` | The onnx package's implementation, which can be slow. It also takes the operator sets before 7, and the attributes that a definition lacks. |
+"""
+_CONTRIB = """\
+## ONNX Runtime's operators
+
+These are expanded at load, on every back end. One with an input or an attribute that inferloom lacks is refused with
+that reason, and [goes to ONNX Runtime](plugins.md) if it is installed.
 """
 _DOMAINS = {"": "The default domain", "ai.onnx.ml": "ai.onnx.ml", "inferloom": "inferloom"}
 
@@ -107,6 +114,7 @@ def page():
             "| {} | {} | {} |".format(each.name, *(cell or "no" for cell in _placements(each))) for each in schemas
         ]
         lines += ["", *(line for each in schemas if domain == "inferloom" for line in _signature(each))]
+    lines += [_CONTRIB, *(f"- {name}" for name in sorted(CONTRIB)), ""]
     return "\n".join(lines)
 
 

@@ -96,13 +96,13 @@ class Call:
         self.output_count = len(node.outputs)
         self.wanted = [bool(value.uses()) or value.is_graph_output() for value in node.outputs]
         self.schema = schema_for(node.op_type, self.version, node.domain)
-        self._attributes = {name: _plain(attribute) for name, attribute in node.attributes.items()}
+        self.attributes = {name: _plain(attribute) for name, attribute in node.attributes.items()}
         self._guards = guards
         self.is_random = is_random(node)
 
     def get(self, name: str, default: Any = None) -> Any:
-        if name in self._attributes:
-            return self._attributes[name]
+        if name in self.attributes:
+            return self.attributes[name]
         return _defaults(self.schema).get(name, default) if self.schema else default
 
     __getitem__ = get

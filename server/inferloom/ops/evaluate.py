@@ -15,6 +15,7 @@ from inferloom.graph.layers import subgraphs
 from inferloom.ops import standard
 from inferloom.ops.base import Call, DependsOnDataError, Operator, operator_for
 from inferloom.ops.containers import Tensors
+from inferloom.ops.contrib.base import DECLINED
 from inferloom.ops.domain import DOMAIN
 
 
@@ -26,7 +27,8 @@ def numpy_function(node: ir.Node, max_bytes: int = sys.maxsize) -> Callable[...,
     call = Call(node)
     operator = operator_for(call)
     if operator is None and call.schema is None:
-        raise NotImplementedError(f"ONNX has no operator {call.name} in version {call.version} of its set")
+        unknown = f"ONNX has no operator {call.name} in version {call.version} of its set"
+        raise NotImplementedError(node.meta.get(DECLINED, unknown))
     if operator is None and call.domain == DOMAIN:
         raise NotImplementedError("the type and rank of its inputs must be known before a request arrives")
     if operator and operator.refusal:

@@ -17,6 +17,7 @@ from inferloom.graph.weights import to_numpy
 from inferloom.ops import standard
 from inferloom.ops.base import Call, DependsOnDataError, operator_for
 from inferloom.ops.composing import COMPOSITIONS, Wire, Writer
+from inferloom.ops.contrib.base import CONTRIB, DECLINED
 from inferloom.passes.base import substitute
 from inferloom.passes.branches import branch_graph
 from inferloom.passes.close_subgraphs import close
@@ -41,12 +42,14 @@ def expand(node: ir.Node, call: Call, taken: bool | None) -> bool:
 
 
 def _composition(writer: Writer, node: ir.Node, call: Call) -> _Results:
-    if call.name not in COMPOSITIONS:
+    # A plugin's operator has a schema, and takes the place of a contrib one.
+    compose = (COMPOSITIONS if call.schema else CONTRIB).get(call.name)
+    if compose is None:
         return None
     try:
-        results = COMPOSITIONS[call.name](writer, call, *writer.wires(node.inputs))
-    except DependsOnDataError:
-        results = None
+        results = compose(writer, call, *writer.wires(node.inputs))
+    except (DependsOnDataError, NotImplementedError) as reason:
+        results, node.meta[DECLINED] = None, str(reason)
     if results is None:
         while writer.nodes:
             writer.nodes.pop().resize_inputs(0)
@@ -55,7 +58,9 @@ def _composition(writer: Writer, node: ir.Node, call: Call) -> _Results:
 
 
 def _function_body(writer: Writer, node: ir.Node, call: Call) -> _Results:
-    if operator_for(call) or (function := standard.function_body(node, call, input_facts(node))) is None:
+    if not call.schema or operator_for(call):
+        return None
+    if (function := standard.function_body(node, call, input_facts(node))) is None:
         return None
     captured = node.meta.get(CAPTURES, [])
     own = len(node.inputs) - len(captured)

@@ -47,7 +47,7 @@ def infer_shapes(graph: ir.Graph, context: Context) -> None:
             if call.schema and call.name != "Constant" and not any(True for _ in subgraphs(node)):
                 standard.check_schema(node, call)
             given = context.complete(node)
-            if call.schema and context.expands(node) and expand(node, call, decide(node, context)):
+            if context.expands(node) and expand(node, call, decide(node, context)):
                 continue
             results = given or _results(node, call, context)
         except (ValueError, TypeError, IndexError, OverflowError) as error:  # The last three come from odd attributes.

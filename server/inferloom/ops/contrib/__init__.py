@@ -1,0 +1,5 @@
+"""The operators that ONNX Runtime's tools write, most of them in the domain com.microsoft. Importing this adds them."""
+
+from inferloom.ops.contrib import dense, normalisation
+
+__all__ = ["dense", "normalisation"]
