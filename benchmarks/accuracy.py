@@ -42,23 +42,6 @@ def require_same_directions(actual: Answer, expected: Answer) -> float:
     return lowest
 
 
-def require_same_sound(actual: Answer, expected: Answer, other: Answer) -> float:
-    """For audio whose phase drifts. Returns the distance between spectrograms, over that of `other`, a right answer."""
-    worst = 0.0
-    for name, wanted in expected.items():
-        _require_same_type(name, actual[name], wanted)
-        ours, theirs = (np.linalg.norm(_spectrogram(each[name]) - _spectrogram(wanted)) for each in (actual, other))
-        if not ours <= 2 * theirs:
-            raise MismatchError(f"output {name!r} is {ours:.3g} from the spectrogram; expected under {2 * theirs:.3g}")
-        worst = max(worst, float(ours / theirs))
-    return worst
-
-
-def _spectrogram(samples: np.ndarray) -> np.ndarray:
-    frames = np.lib.stride_tricks.sliding_window_view(samples.ravel(), 1024)[::256]
-    return np.abs(np.fft.rfft(frames * np.hanning(1024)))
-
-
 def require_same_bits(batched: Sequence[Answer | Exception], solo: Sequence[Answer]) -> None:
     """Checks the entries that `run_batch` returned against solo runs of the same requests."""
     for index, (actual, expected) in enumerate(zip(batched, solo, strict=True)):

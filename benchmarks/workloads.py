@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks import inputs, networks
-from benchmarks.accuracy import Answer, require_close, require_same_directions, require_same_sound
+import inferloom
+from benchmarks import inputs, kokoro, networks
+from benchmarks.accuracy import Answer, require_close, require_same_directions
 from benchmarks.inputs import Tensors
 from benchmarks.peers import onnx_runtime
 
@@ -34,11 +35,10 @@ def workloads(name: str) -> dict[str, Tensors]:
 
 def judge(name: str) -> Callable[[Tensors, Answer], str]:
     """A function that raises unless an answer to some inputs agrees with ONNX Runtime's, and says how nearly."""
+    if name == "kokoro":
+        return kokoro.judge(inferloom.load(kokoro.cut_file()).run)
     peer = onnx_runtime(networks.path(name), 1)
     if name == "minilm-int8":
         return lambda feeds, answer: f"cosine {require_same_directions(answer, peer(feeds)):.3f}"
-    if name == "kokoro":
-        plain = onnx_runtime(networks.path(name), 1, optimise=False)
-        return lambda feeds, answer: f"{require_same_sound(answer, peer(feeds), plain(feeds)):.2f} of its own"
     check = partial(require_close, tolerance=_PIPER_TOLERANCE) if name == "piper" else require_close
     return lambda feeds, answer: f"{check(answer, peer(feeds)):.0e}"

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import inferloom
-from benchmarks import inputs, networks
+from benchmarks import inputs, kokoro, networks
 from benchmarks.accuracy import require_same_bits
 from benchmarks.workloads import judge, workloads
 from inferloom_client import Client
@@ -44,15 +44,17 @@ MORE = {
 
 
 @contextlib.contextmanager
-def served(name):
-    with serve(f"{name}={networks.path(name)}") as server, Client(server.address) as client:
+def served(name, file=None):
+    with serve(f"{name}={file or networks.path(name)}") as server, Client(server.address) as client:
         yield lambda feeds: client.infer(name, feeds, timeout=120)
 
 
 @pytest.mark.parametrize("name", networks.OTHERS)
 def test_answers(name):
-    check = judge(name)
-    with served(name) as infer:
+    with contextlib.ExitStack() as servers:
+        infer = servers.enter_context(served(name))
+        is_cut = name == "kokoro"
+        check = kokoro.judge(servers.enter_context(served(name, kokoro.cut_file()))) if is_cut else judge(name)
         for feeds in (*workloads(name).values(), *MORE[name.removesuffix("-torchscript")]()):
             check(feeds, infer(feeds))
 

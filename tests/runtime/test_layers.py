@@ -8,7 +8,6 @@ import pytest
 
 import inferloom
 from inferloom.backends.cpu.target import host
-from inferloom.ops.fourier import fourier
 from tests.runtime.harness import assert_close, assert_compiled, build, on_cpu, random_feeds, reference
 from tests.runtime.layer_cases import LAYERS
 
@@ -61,12 +60,11 @@ def test_shapes_that_depend_on_data_run_in_stages():
         assert_close(results, {"y": np.where(feeds["x"] > 0, np.exp(feeds["x"]), feeds["x"])})
 
 
-def test_short_transforms_are_nearly_exact_and_put_phases_where_onnx_runtime_does():
-    for length in range(1, 42):
-        np.testing.assert_allclose(fourier(np.eye(length), np.dtype("float32")), np.fft.fft(np.eye(length)), 0, 3e-5)
-    model = build(
-        "y = STFT(x, step, window)", {"x": "float[1,n,1]"}, {"step": 5, "window": np.hanning(21)[:20].astype("f4")}
-    )
-    feeds = {"x": np.sin(np.arange(4000, dtype=np.float32) / 30).reshape(1, -1, 1)}
-    ours, theirs = (run(feeds)["y"][..., 1] > 0 for run in (on_cpu(host())(model).run, peer(model)))
-    assert (ours == theirs).mean() > 0.98
+@pytest.mark.parametrize("length", [5, 20, 33])
+def test_short_transforms_are_exact(length):
+    """Each frame is one impulse, so its spectrum is a row of coefficients."""
+    model = build("y = STFT<onesided=0>(x, length, , length)", {"x": "float[1,n,1]"}, {"length": length})
+    angles = -2 * np.pi / length * np.outer(range(length), range(length))
+    for network in (on_cpu(host())(model), reference(model)):
+        (found,) = network.run({"x": np.eye(length, dtype=np.float32).reshape(1, -1, 1)})["y"]
+        np.testing.assert_allclose(found, np.stack([np.cos(angles), np.sin(angles)], -1), 0, 2**-24)

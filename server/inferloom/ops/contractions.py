@@ -8,7 +8,6 @@ import numpy as np
 from inferloom.graph import sizes
 from inferloom.graph.sizes import Shape, Size
 from inferloom.ops.base import Call, Tensor, define, widened
-from inferloom.ops.fourier import fourier
 from inferloom.ops.indexing import single
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
@@ -101,7 +100,7 @@ def _transform(call: Call, signal: np.ndarray, step: np.ndarray, window: Any = N
     bins: Any = _transform_shape(call, signal, step, window, length)[2]
     samples = np.atleast_3d(signal).astype(np.float64) @ np.array([1, 1j])[: parts_of(signal)]
     frames = np.lib.stride_tricks.sliding_window_view(samples, span, 1)[:, ::hop]
-    spectrum = fourier(frames if window is None else frames * window.astype(np.float64), signal.dtype)[..., :bins]
+    spectrum = np.fft.fft(frames if window is None else frames * window.astype(np.float64))[..., :bins]
     return np.stack([spectrum.real, spectrum.imag], -1).astype(signal.dtype)
 
 

@@ -15,7 +15,6 @@ from inferloom.graph import sizes
 from inferloom.graph.sizes import Size
 from inferloom.ops.base import Call
 from inferloom.ops.contractions import equation, framing, parts_of
-from inferloom.ops.fourier import fourier
 
 # The matrix of a transform grows with the square of this.
 _LONGEST_FRAME = 2048
@@ -108,7 +107,7 @@ def _transform(site: Site) -> View:
     frames = View(signal.buffer, (batch, count, span, parts), (first, second * hop, second, third), signal.offset)
     if site.has(2):
         frames = site.store(View.dense(dtype, frames.shape), load(frames) * load(site.view(2), [2]), "window")
-    waves = fourier(np.eye(span), site.dtype)[:, None, : sizes.typical(bins)] * np.array([[1], [1j]])[:parts]
+    waves = np.fft.fft(np.eye(span))[:, None, : sizes.typical(bins)] * np.array([[1], [1j]])[:parts]
     matrix = np.stack([waves.real, waves.imag], -1).astype(dtype).reshape(1, span * parts, -1)
     rows = site.reshaped(frames, (batch, count, span * parts))
     return site.reshaped(
