@@ -23,9 +23,19 @@ def foreign(**declared):
     return build(body, {"x": "float[n,m,8]"}, weights, declared=declared)
 
 
-def test_it_is_off_unless_it_is_named():
+def test_a_list_of_back_ends_must_name_it():
     with pytest.raises(inferloom.Error, match=r"no back end can run these layers:\n.*com\.microsoft\.SampleOp"):
-        inferloom.load(foreign())
+        inferloom.load(foreign(), backends="cpu,reference")
+
+
+def test_by_default_it_is_added_where_it_is_needed_and_that_is_logged(caplog):
+    assert placed(inferloom.load(build("[only] y = Det(x)", {"x": "float[2,2]"}))) == [("reference", "only")]
+    assert not caplog.messages
+    network, feeds = inferloom.load(foreign()), {"x": numbers(2, 3, 8)}
+    assert placed(network) == placed(inferloom.load(foreign(), backends=WITH_ONNXRUNTIME))
+    assert_close(network.run(feeds), by_onnxruntime(foreign(), feeds))
+    (message,) = caplog.messages
+    assert "The onnxruntime back end is added" in message and "'first' (SampleOp)" in message
 
 
 def test_it_takes_the_refused_subgraph_and_the_layers_after_it_stay_compiled():
@@ -82,10 +92,11 @@ def test_its_refusal_is_reported_with_the_others():
         inferloom.load(build("y = com.microsoft.Nothing(x)", {"x": "float[n]"}), backends=WITH_ONNXRUNTIME)
 
 
-def test_it_says_what_to_install(monkeypatch):
+@pytest.mark.parametrize(("backends", "start"), [("onnxruntime", "is not available"), ("auto", "SampleOp")])
+def test_it_says_what_to_install(monkeypatch, backends, start):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(inferloom.Error, match=r"onnxruntime back end is not available: .* extra `onnxruntime`"):
-        inferloom.load(foreign(), backends="onnxruntime")
+    with pytest.raises(inferloom.Error, match=rf'(?s){start}.* pip install "\.\[onnxruntime\]"'):
+        inferloom.load(foreign(), backends=backends)
 
 
 def test_a_hint_falls_back_and_a_pin_that_cannot_hold_fails_with_the_reason(registry):

@@ -104,7 +104,10 @@ WRONG_INPUTS = {
     "negative dimension": ([tensor("a", PAIR, user_shape=[-1, 2]), B], ["'a'", "negative"]),
     "overflow to zero": ([tensor("a", PAIR, user_shape=[2**62, 4], data=b""), B], ["'a'", "too large"]),
     "huge but empty": ([tensor("a", PAIR, user_shape=[0, 2**62, 2**62], data=b""), B], ["'a'", "too large"]),
-    "a dimension with two sizes": ([tensor("a", np.ones((3, 2), np.float32)), B], ["'batch'", "3", "'a'", "'b'"]),
+    "two sizes that do not fit": (
+        [tensor("a", PAIR.repeat(3, 0)), tensor("b", PAIR.repeat(2, 0))],
+        ["do not broadcast", "'batch' is 3 in input 'a' but 2 in input 'b'"],
+    ),
     "wrong static size": ([tensor("a", np.ones((1, 3), np.float32)), B], ["'a'", "[1, 3]", "[batch, 2]"]),
     "wrong rank": ([tensor("a", PAIR[0]), B], ["'a'", "[2]", "[batch, 2]"]),
     "missing": ([B], ["'a' is missing"]),
@@ -125,6 +128,11 @@ def test_a_wrong_input_is_named_and_the_next_request_works(stub, case):
     with refused("INVALID_ARGUMENT", "add: ", *phrases):
         stub.Infer(request("add", *inputs))
     assert first_output(stub.Infer(request("add", tensor("a", PAIR), B))) == [2, 2]
+
+
+def test_two_sizes_under_one_name_that_do_fit(client):
+    (total,) = client.infer("add", {"a": PAIR.repeat(3, 0), "b": PAIR}).values()
+    assert total.tolist() == [[2, 2]] * 3
 
 
 @pytest.mark.parametrize("method", ["Infer", "Describe", "Unload"])

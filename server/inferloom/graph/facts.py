@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -109,14 +110,15 @@ def dtype_of(value: ir.Value) -> np.dtype:
     return dtype
 
 
-def declared(values: list[ir.Value]) -> list[Fact]:
-    """What a file declares about its inputs. Dimensions of one name share a symbol."""
+def declared(values: list[ir.Value], untied: Collection[str] = ()) -> list[Fact]:
+    """What a file declares about its inputs. Dimensions of one name share a symbol, unless that name is `untied`."""
     named: dict[str, Size] = {}
 
     def size(dimension: int | ir.SymbolicDim) -> Size:
         if isinstance(dimension, int):
             return dimension if dimension >= 0 else symbol()
-        name = dimension.value
+        if (name := dimension.value or "") in untied:
+            return symbol(name)
         # Some exporters write these for every unknown dimension, with no claim that they are equal.
         return symbol() if not name or name in ("?", "-1", "None") else named.setdefault(name, symbol(name))
 

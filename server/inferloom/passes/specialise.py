@@ -27,8 +27,13 @@ class Slot(NamedTuple):
         return f"{self.layer} (weight {self.position})"
 
 
-def specialise(model: ir.Model, outputs: Sequence[str], supplied: Collection[str | Slot]) -> ir.Graph:
-    """`supplied` holds optional inputs by name, and slots, each of which becomes the input `slot.input_name`."""
+def specialise(
+    model: ir.Model, outputs: Sequence[str], supplied: Collection[str | Slot], untied: Collection[str] = ()
+) -> ir.Graph:
+    """`supplied` holds optional inputs by name, and slots, each of which becomes the input `slot.input_name`.
+
+    Dimensions that share one of the `untied` names are not taken to be equal.
+    """
     graph = model.graph.clone()
     tensors = {value.name: value for value in (*graph.inputs, *graph.initializers.values())}
     tensors |= {value.name: value for node in graph for value in node.outputs}
@@ -41,7 +46,7 @@ def specialise(model: ir.Model, outputs: Sequence[str], supplied: Collection[str
             value.const_value = None
         else:
             graph.inputs.remove(value)
-    for value, known in zip(graph.inputs, declared(list(graph.inputs)), strict=True):
+    for value, known in zip(graph.inputs, declared(list(graph.inputs), untied), strict=True):
         set_fact(value, known)
     for slot in sorted(each for each in supplied if isinstance(each, Slot)):
         _open_slot(graph, slot)

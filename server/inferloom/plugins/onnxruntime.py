@@ -16,13 +16,13 @@ _FATAL_ONLY = 4
 
 
 class OnnxRuntime(Backend):
-    """Runs layers on ONNX Runtime's CPU provider, such as those of the domain com.microsoft."""
+    """Runs layers on ONNX Runtime's CPU provider."""
 
     @staticmethod
     def survey() -> tuple[bool, str]:
         if importlib.util.find_spec("onnxruntime") is None:
-            return False, "ONNX Runtime is not installed; install inferloom with its extra `onnxruntime`"
-        return True, "ONNX Runtime on the CPU, used only where it is named"
+            return False, 'ONNX Runtime is not installed; in a clone of inferloom, run: pip install ".[onnxruntime]"'
+        return True, "ONNX Runtime on the CPU, for layers that the others refuse"
 
     def refusal(self, model: onnx.ModelProto) -> str | None:
         try:

@@ -2,6 +2,7 @@
 
 import contextlib
 import fnmatch
+import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,15 +10,15 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from inferloom.backends.base import Frame, Progress, Step
+from inferloom.backends.base import Backend, Frame, Progress, Step
 from inferloom.backends.resident import on_host
 from inferloom.errors import Error, InvalidArgumentError, ResourceExhaustedError, UnsupportedError
 from inferloom.graph.limits import check_size
-from inferloom.graph.reader import Source, read
+from inferloom.graph.reader import Source, UserModel, read
 from inferloom.runtime.layer_plans import LayerPlans
 from inferloom.runtime.loaders import replace_weights
-from inferloom.runtime.options import Options
-from inferloom.runtime.placement import Preferences, Wish
+from inferloom.runtime.options import LAST_RESORT, Options
+from inferloom.runtime.placement import Preferences, RefusedError, Wish
 from inferloom.runtime.plan import Plan, unreported
 from inferloom.runtime.plans import Plans
 from inferloom.runtime.prototypes import unfit_prototypes
@@ -28,6 +29,8 @@ from inferloom.runtime.signature import Signature
 from inferloom.runtime.view import ModelView
 from inferloom_client.descriptors import Description, MemoryPlacement, TensorDescriptor
 from inferloom_client.steps import Fusion
+
+_log = logging.getLogger(__name__)
 
 
 class Engine:
@@ -43,9 +46,11 @@ class Engine:
             user = read(source, options.cache_folder, lambda done, total: report("reading", done, total), self._prepare)
             self.model = user.model
             self.signature = Signature(self.model, options.profiles)
-            self.preferences = _preferences(self.model, options)
-            self.preferences.unfit = self.unfit_prototypes()
-            self.plans = Plans(user, self.signature, self.preferences, options, report)
+            try:
+                self._plan_on(options.create_backends(), user, report)
+            except RefusedError as refusal:
+                self._plan_on([*self.preferences, options.last_resort(refusal)], user, report)
+                _log.warning("%sThe %s back end is added, since without it %s", self._prefix, LAST_RESORT, refusal)
         self._plan, self._description = self.plans.main, self._placed(self.plans.description)
         self.shortcuts = Shortcuts(self.plans, self.signature)
         self.layer_plans = LayerPlans(self.plans.building)
@@ -109,7 +114,8 @@ class Engine:
         """Check `feeds`, converting nothing. `outputs` and those `carried` for a `State` may be inner tensors."""
         key, outputs = self.plans.key, outputs or self.output_names
         try:
-            self.signature.check_inputs(feeds)
+            if untied := self.signature.check_inputs(feeds):
+                key = key._replace(untied=untied)
             if not (wanted := {*outputs, *carried}) <= set(key.outputs):
                 self.signature.check_outputs([*outputs, *carried])
                 key = key._replace(outputs=tuple(sorted(wanted)))
@@ -150,6 +156,11 @@ class Engine:
         except MemoryError as error:
             raise self._named(ResourceExhaustedError(f"out of memory: {error}")) from None
 
+    def _plan_on(self, backends: Sequence[Backend], user: UserModel, progress: Progress) -> None:
+        self.preferences = _preferences(self.model, backends, self.options)
+        self.preferences.unfit = self.unfit_prototypes()
+        self.plans = Plans(user, self.signature, self.preferences, self.options, progress)
+
     def _prepare(self, model: ir.Model) -> None:
         """Before its weights are copied."""
         check_size(model, self.options.max_layers, self.options.max_nesting)
@@ -168,7 +179,8 @@ class Engine:
                 request.key, request.engine, request.plan = request.key._replace(placement=None), self, None
                 uncovered.append(request)
             elif frame.error:
-                request.error = self._named(frame.error)
+                conflicts = self.signature.conflicts(request.feeds).values() if request.key.untied else ()
+                request.error = self._named(frame.error, *conflicts)
             else:
                 self._collect(request, frame, plan)
         if uncovered:
@@ -198,12 +210,12 @@ class Engine:
             description, inputs=[*map(placed, description.inputs)], outputs=[*map(placed, description.outputs)]
         )
 
-    def _named(self, error: Error) -> Error:
-        return type(error)(f"{self._prefix}{error}")
+    def _named(self, error: Error, *remarks: str) -> Error:
+        return type(error)("; ".join([f"{self._prefix}{error}", *remarks]))
 
 
-def _preferences(model: ir.Model, options: Options) -> Preferences:
-    preferences = Preferences(options.create_backends(), options.disabled_rules)
+def _preferences(model: ir.Model, backends: Sequence[Backend], options: Options) -> Preferences:
+    preferences = Preferences(backends, options.disabled_rules)
     for patterns, is_pin in ((options.hints, False), (options.pins, True)):
         for pattern, backend in patterns.items():
             nodes = [

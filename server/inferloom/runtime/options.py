@@ -17,6 +17,8 @@ from inferloom_client.sessions import WeightsLoader
 from inferloom_client.steps import BackendReport
 
 _PREFERENCE = ("cuda", "cpu", "reference")
+# Where no back ends are named, it is added for a network that cannot do without.
+LAST_RESORT = "onnxruntime"
 _PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 
 
@@ -102,6 +104,15 @@ class Options:
         return [
             BACKENDS[name](self.settings) for name in dict.fromkeys(self.backends or filter(self._has, _PREFERENCE))
         ]
+
+    def last_resort(self, refusal: UnsupportedError) -> Backend:
+        """For layers that the others refuse. If it may not be used, this raises the refusal, with the way out."""
+        if self.backends is not None:
+            raise refusal
+        is_present, reason = BACKENDS[LAST_RESORT].survey()
+        if not is_present:
+            raise UnsupportedError(f"{refusal}\nThe {LAST_RESORT} back end may run them, but {reason}")
+        return BACKENDS[LAST_RESORT](self.settings)
 
     def _has(self, backend: str) -> bool:
         return (backend == "cuda" and self.architecture is not None) or BACKENDS[backend].survey()[0]

@@ -20,6 +20,10 @@ from inferloom.passes.fold_sizes import holds_sizes
 _MOST_LISTED = 5
 
 
+class RefusedError(UnsupportedError):
+    """There are layers that none of a network's back ends takes."""
+
+
 class Wish(NamedTuple):
     """A hint tries a back end first. A pin allows no other."""
 
@@ -122,7 +126,7 @@ def place(graph: Iterable[ir.Node], backends: Preferences) -> list[Run]:
         is_open &= not any(fact(each).is_read for each in node.outputs)
     if refused:
         lines = [f"  {_some(layers)}: {reason}" for reason, layers in refused.items()]
-        raise UnsupportedError("\n".join(["no back end can run these layers:", *lines]))
+        raise RefusedError("\n".join(["no back end can run these layers:", *lines]))
     return runs
 
 

@@ -3,7 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from inferloom.backends.base import Progress
 from inferloom.backends.resident import on_host
@@ -25,10 +25,18 @@ _MOST_VARIANTS, _MOST_ROUTES, _REMEMBERED_FORMS = 8, 8, 1024
 _FEWEST_STORED_LAYERS = 16
 
 
+class _Routed(NamedTuple):
+    key: PlanKey
+    # None for the requests that no route has room for.
+    route: Route | None
+    # None if the plan of its key, which keeps the Ifs, is to take it.
+    plan: Plan | None
+
+
 class Plans:
     """Thread-safe. A variant is for another key, or for one route through the Ifs that requests decide.
 
-    Routes are never dropped, so a request always gets the same plan. Those that find no room take the main one.
+    Routes are never dropped, so a request always gets the same plan. Those that find no room keep their Ifs.
     """
 
     def __init__(
@@ -36,8 +44,8 @@ class Plans:
     ) -> None:
         self._user, self._preferences = user, preferences
         self._variants: OrderedDict[PlanKey, Plan] = OrderedDict()
-        self._routes: list[tuple[Route, Plan]] = []
-        self._routed: dict[Hashable, Plan] = {}
+        self._routes: list[_Routed] = []
+        self._routed: dict[Hashable, _Routed] = {}
         self._finding = threading.Lock()
         # Held while a plan is built. Nothing that already has its plan waits for it.
         self.building = threading.Lock()
@@ -58,7 +66,7 @@ class Plans:
 
     @property
     def weight_bytes(self) -> int:
-        plans = [self.main, *list(self._variants.values()), *(plan for _, plan in self._routes)]
+        plans = [self.main, *list(self._variants.values()), *(each.plan for each in self._routes if each.plan)]
         return sum({id(array): array.nbytes for plan in plans for array in plan.weights}.values())
 
     def form_of(self, feeds: Mapping[str, Any]) -> tuple[Hashable, ...]:
@@ -70,8 +78,10 @@ class Plans:
 
     def find(self, key: PlanKey, feeds: Mapping[str, Any]) -> Plan | None:
         """None if it is still to be built."""
+        if self._is_routed(key) and ((routed := self._find_route(key, feeds)) is None or routed.plan):
+            return routed.plan if routed else None
         if key == self.key:
-            return self._find_route(feeds) if self.has_routes else self.main
+            return self.main
         with self._finding:
             if key in self._variants:
                 self._variants.move_to_end(key)
@@ -81,10 +91,10 @@ class Plans:
         if plan := self.find(key, feeds):
             return plan
         with self.building:
+            if self._is_routed(key) and self._find_route(key, feeds) is None:
+                self._add_route(key, feeds)
             if plan := self.find(key, feeds):
                 return plan
-            if key == self.key:
-                return self._add_route(feeds)
             plan = self._build(key, unreported)
             with self._finding:
                 self._variants[key] = plan
@@ -92,26 +102,32 @@ class Plans:
                     self._variants.popitem(last=False)
             return plan
 
-    def _find_route(self, feeds: Mapping[str, Any]) -> Plan | None:
-        if plan := self._routed.get(form := self.form_of(feeds)):
-            return plan
-        routes = self._routes[:]
-        plan = next((plan for route, plan in routes if route.is_taken_by(feeds)), None)
-        if plan := plan or (self.main if len(routes) >= _MOST_ROUTES else None):
+    def _is_routed(self, key: PlanKey) -> bool:
+        return self.has_routes and (key == self.key or key == self.key._replace(untied=key.untied))
+
+    def _find_route(self, key: PlanKey, feeds: Mapping[str, Any]) -> _Routed | None:
+        if found := self._routed.get(form := self.form_of(feeds)):
+            return found
+        # Untied names have room of their own, or wrong requests could use up that of the usual ones.
+        routes = [each for each in self._routes[:] if bool(each.key.untied) == bool(key.untied)]
+        found = next(
+            (each for each in routes if each.key == key and each.route and each.route.is_taken_by(feeds)), None
+        )
+        if found := found or (_Routed(key, None, None) if len(routes) >= _MOST_ROUTES else None):
             if len(self._routed) >= _REMEMBERED_FORMS:
                 self._routed.clear()
-            self._routed[form] = plan
-        return plan
+            self._routed[form] = found
+        return found
 
-    def _add_route(self, feeds: Mapping[str, Any]) -> Plan:
-        """If its branches cannot be built alone, the main plan takes it, and tells each request what is wrong."""
-        route = Route(specialise(self._user.model, self.key.outputs, ()), self._preferences, self.selection, feeds)
+    def _add_route(self, key: PlanKey, feeds: Mapping[str, Any]) -> None:
+        """If its branches cannot be built alone, the plan with Ifs takes it, and tells each request what is wrong."""
+        graph = specialise(self._user.model, key.outputs, (), key.untied)
+        route = Route(graph, self._preferences, self.selection, feeds)
         try:
-            plan = self._build(self.key, unreported, feeds) if route.decides_any else self.main
+            plan = self._build(key, unreported, feeds) if route.decides_any else None
         except Error:
-            plan = self.main
-        self._routes.append((route, plan))
-        return plan
+            plan = None
+        self._routes.append(_Routed(key, route, plan))
 
     def _storage(self, options: Options) -> StoredPlan | None:
         user, fingerprints = self._user, [backend.fingerprint for backend in self._preferences]
@@ -125,7 +141,7 @@ class Plans:
         return StoredPlan(options.cache_folder, recipe, user.snapshot.arrays, self._preferences)
 
     def _build(self, key: PlanKey, progress: Progress, example: Mapping[str, Any] | None = None) -> Plan:
-        graph, optimise = specialise(self._user.model, key.outputs, key.supplied), key.placement is not None
+        graph, optimise = specialise(self._user.model, key.outputs, key.supplied, key.untied), key.placement is not None
         backends = self._preferences if optimise else self._preferences.plain()
         plan = Plan(graph, backends, optimise, progress, self.selection, example)
         self._user.snapshot.release_pages()

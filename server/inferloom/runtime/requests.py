@@ -20,6 +20,8 @@ class PlanKey(NamedTuple):
     precision: str
     # Back ends in order of preference. None is the unoptimised plan, which runs the user's layers one by one.
     placement: tuple[str, ...] | None
+    # Names of dimensions that may have more than one size in a request.
+    untied: frozenset[str] = frozenset()
 
 
 class Request:

@@ -27,7 +27,8 @@ class Shortcuts:
         except KeyError:
             pass
         try:
-            self._signature.check_inputs(feeds)
+            if self._signature.check_inputs(feeds):
+                return None
         except Error:
             return None
         is_plain = set(outputs or ()) <= set(plans.key.outputs) and self._signature.optional.isdisjoint(feeds)

@@ -40,7 +40,8 @@ class Signature:
         self.outputs = tuple(dict.fromkeys(name_of(value) for value in graph.outputs))
         inner = [*graph.initializers.values(), *(value for node in graph for value in node.outputs if value.name)]
         self._tensors = {*self.inputs, *map(name_of, inner)}
-        self._accepted: set[object] = set()
+        self._accepted: dict[object, frozenset[str]] = {}
+        self._dimensions = frozenset(_name(size) for known in self.inputs.values() for size in known.shape or ())
         self.growth = Growth(model)
         self.profiles = dict(profiles or {})
         for name, profile in self.profiles.items():
@@ -84,9 +85,11 @@ class Signature:
         if self.profiles:
             check_covered(self.profiles, shapes)
 
-    def check_inputs(self, feeds: Mapping[str, np.ndarray]) -> None:
-        if (form := tuple([(name, array.dtype, array.shape) for name, array in feeds.items()])) in self._accepted:
-            return
+    def check_inputs(self, feeds: Mapping[str, np.ndarray]) -> frozenset[str]:
+        """Gives the names of dimensions that their plan must untie. Several untie all, so that there are few plans."""
+        form = tuple([(name, array.dtype, array.shape) for name, array in feeds.items()])
+        if (untied := self._accepted.get(form)) is not None:
+            return untied
         _check_names(feeds, self.inputs, "input")
         for name, expected in self.inputs.items():
             if name not in feeds:
@@ -97,7 +100,21 @@ class Signature:
         self.check_shapes({name: array.shape for name, array in feeds.items()})
         if len(self._accepted) >= _REMEMBERED:
             self._accepted.clear()
-        self._accepted.add(form)
+        conflicts = frozenset(self.conflicts(feeds))
+        untied = self._accepted[form] = self._dimensions if len(conflicts) > 1 else conflicts
+        return untied
+
+    def conflicts(self, feeds: Mapping[str, np.ndarray]) -> dict[str, str]:
+        """For each name under which checked inputs have two sizes, a remark that says so."""
+        first: dict[str, tuple[int, str]] = {}
+        found: dict[str, str] = {}
+        for name, array in feeds.items():
+            for dimension, size in zip(map(_name, self.inputs[name].shape or ()), array.shape, strict=False):
+                usual, source = first.setdefault(dimension, (size, name))
+                if dimension and size != usual:
+                    remark = f"dimension {dimension!r} is {usual} in input {source!r} but {size} in input {name!r}"
+                    found.setdefault(dimension, remark)
+        return found
 
     def check_outputs(self, names: Sequence[str]) -> None:
         _check_names(names, self._tensors, "output", self.outputs)
@@ -135,8 +152,8 @@ class Signature:
         )
 
     def _bind(self, shapes: Mapping[str, tuple[int, ...]]) -> sizes.Known:
+        """A dimension's name is only a hint. Here it gets the first size that is given under it."""
         known: sizes.Known = {}
-        sources: dict[sizes.Atom, str] = {}
         for name, shape in shapes.items():
             expected = self.inputs[name]
             if expected.shape is None:
@@ -145,11 +162,8 @@ class Signature:
             for size, actual in zip(expected.shape, shape, strict=True) if fits else ():
                 if (symbol := sizes.as_symbol(size)) is None:
                     fits &= size == actual
-                elif known.setdefault(symbol, actual) != actual:
-                    first = f"{known[symbol]} in input {sources[symbol]!r}"
-                    raise InvalidArgumentError(f"dimension {symbol.name!r} is {first} but {actual} in input {name!r}")
                 else:
-                    sources.setdefault(symbol, name)
+                    known.setdefault(symbol, actual)
             if not fits:
                 assert expected.dtype is not None
                 raise self._mismatch(name, f"{type_name(expected.dtype)} {list(shape)}")
