@@ -24,7 +24,7 @@ STAGED = {
         z = If(c) <then_branch = t () => (float[] u) { u = Add(e, x) }, else_branch = f () => (float[] v) { v = Neg(e) }> y = Mul(z, x)"""),
     "a loop": (6, """e = Tanh(x) z = Loop(four, "", e) <body = b (int64 i, bool c, float[] a) => (bool more, float[] next) { more = Identity(c) p = Mul(a, x) next = Tanh(p) }>
         y = Neg(z)"""),
-    "a small layer on the host": (2, "e = Exp(x) i = NonZero(k) f = Cast<to=1>(i) s = ReduceSum(f) p = Mul(e, s) y = Add(p, x)"),
+    "a small layer on the host": (2, "e = Exp(x) f = Unique(k) s = ReduceSum(f) p = Mul(e, s) y = Add(p, x)"),
 }  # fmt: skip
 
 

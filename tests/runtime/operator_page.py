@@ -12,6 +12,7 @@ from inferloom.backends.lowering.base import LOWERINGS
 from inferloom.ops.base import OPERATORS
 from inferloom.ops.composing import COMPOSITIONS
 from inferloom.ops.contrib.base import CONTRIB
+from inferloom.ops.counting import HALVES
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 
@@ -73,7 +74,7 @@ def _placements(schema):
     if name in ("If", "Loop", "Scan"):
         return "staged", "staged"
     if name in OPERATORS:
-        return "kernel" if name in LOWERINGS else "known at load" if name in (
+        return "kernel" if name in LOWERINGS or name in HALVES else "known at load" if name in (
             "Constant",
             "Shape",
             "Size",

@@ -33,6 +33,7 @@ def test_the_reference_agrees_with_onnx_runtime(case):
         ("y = ScatterElements(x, i, u)", {"x": "float[4,40]", "i": "int64[2,40]", "u": "float[2,40]"}, "index 99 is out of range"),
         ("y = TensorScatter(x, u, i)", {"x": "float[1,4,2]", "i": "int64[1]", "u": "float[1,1,2]"}, "an update at 99"),
         ("y = RNN<hidden_size=2>(x, w, w, , i)", {"x": "float[3,1,2]", "w": "float[1,2,2]", "i": "int32[1]"}, "sequence length of 99"),
+        ("y = RoiAlign(x, r, i)", {"x": "float[2,3,4,4]", "r": "float[1,4]", "i": "int64[1]"}, "no image 99 among 2"),
         ("y, j = TopK(x, i)", {"x": "float[5]", "i": "int64[1]"}, "k is 99"),
     ],
 )  # fmt: skip
@@ -54,7 +55,7 @@ def test_shapes_that_depend_on_data_run_in_stages():
     )
     model = build(body, {"x": "float[m,n]"}, {"zero": 0.0})
     network = on_cpu(host())(model)
-    assert [step.kernel for step in network.steps if step.backend == "reference"] == ["NonZero (numpy)"]
+    assert_compiled(network)
     requests = [random_feeds({"x": "float[m,n]"}, {"m": 3, "n": 20}), {"x": np.zeros((2, 2), np.float32)}]
     for results, feeds in zip(network.run_batch(requests), requests, strict=True):
         assert_close(results, {"y": np.where(feeds["x"] > 0, np.exp(feeds["x"]), feeds["x"])})

@@ -117,10 +117,21 @@ def test_nonzero_ends_a_stage(passes):
     inputs = {"x": "float[m,n]"}
     model = build("r = Relu(x); i = NonZero(r); t = Transpose(i); g = GatherND(x, t); y = Sqrt(g)", inputs)
     network = inferloom.load(model, backends=["cpu", "reference"])
-    assert [step.backend for step in network.steps] == ["cpu", "reference", "cpu"]
+    assert {step.backend for step in network.steps} == {"cpu"}
     requests = [random_feeds(inputs, {"m": m, "n": 5}) for m in (0, 1, 30)]
     network.run_batch(requests)
     assert passes == [3, 3]
+    check_against_reference(network, model, requests)
+
+
+def test_counts_that_wait_for_no_other_share_a_stage(passes):
+    """Each class is thresholded and then thresholded again, as a detector's loop over its classes is exported."""
+    inputs = {f"x{number}": "float[n]" for number in range(4)}
+    each = "p# = Less(x#, one); i# = NonZero(p#); g# = Gather(x#, i#); q# = Greater(g#, zero); j# = NonZero(q#); f# = Cast<to=1>(j#); y# = Neg(f#)"  # noqa: E501
+    model = build("; ".join(each.replace("#", name[1]) for name in inputs), inputs, {"zero": 0.0, "one": 1.0})
+    network, requests = inferloom.load(model, backends=["cpu"]), [random_feeds(inputs, {"n": n}) for n in (0, 40)]
+    network.run_batch(requests)
+    assert passes == [2, 2, 2]
     check_against_reference(network, model, requests)
 
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from inferloom.graph.sizes import Known, Shape, Size, evaluate, symbol, symbols_of
+from inferloom.graph.sizes import Atom, Known, Shape, Size, evaluate, symbol, symbols_of
 
 # Integer tensors up to this many elements are followed element by element, since they may hold a shape.
 MOST_SIZES = 64
@@ -108,6 +108,14 @@ def dtype_of(value: ir.Value) -> np.dtype:
     dtype = fact(value).dtype
     assert dtype is not None, f"{value.name} has no known type"
     return dtype
+
+
+def symbols_in(values: Iterable[ir.Value | None]) -> frozenset[Atom]:
+    """Those of their shapes, and of their elements where these are sizes."""
+    facts = [fact(value) for value in values if value is not None]
+    return symbols_of(
+        size for each in facts for size in (*(each.shape or ()), *(() if each.sizes is None else each.sizes.flat))
+    )
 
 
 def declared(values: list[ir.Value], untied: Collection[str] = ()) -> list[Fact]:

@@ -8,14 +8,14 @@ from onnx.defs import OpSchema
 from inferloom.graph import sizes
 from inferloom.graph.facts import Fact
 from inferloom.graph.sizes import Shape
-from inferloom.ops.base import Call, DependsOnDataError, Tensor, define
+from inferloom.ops.base import Call, Tensor, define
 from inferloom.ops.domain import declare
 
 
 def _suppress(corners: np.ndarray, scores: np.ndarray, eligible: np.ndarray, most: int, overlap: float) -> list[int]:
-    """The boxes that are kept, best first. `corners` is [box, low or high, axis]."""
+    """The boxes that are kept, best first, with NaN as the lowest score. `corners` is [box, low or high, axis]."""
     left = np.flatnonzero(eligible)
-    left = left[np.argsort(-scores[left], kind="stable")]
+    left = left[np.argsort(np.where(np.isnan(scores), np.inf, -scores)[left], kind="stable")]
     kept: list[int] = []
     while len(left) and len(kept) < most:
         kept.append(left[0])
@@ -33,14 +33,13 @@ def _around(centres: np.ndarray, extents: np.ndarray) -> np.ndarray:
 def _non_max_suppression(
     call: Call, boxes: np.ndarray, scores: np.ndarray, most: Any = None, overlap: Any = None, least: Any = None
 ) -> np.ndarray:
-    fits = scores.ndim == 3 and boxes.shape == (scores.shape[0], scores.shape[2], 4)
-    call.require(int(fits), "boxes of shape {} do not fit scores of shape {}", boxes.shape, scores.shape)
+    _suppressed_shape(call, boxes, scores, most, overlap, least)
     if call["center_point_box"]:
         corners = _around(boxes[..., :2], boxes[..., 2:])
     else:
         corners = np.sort(boxes.reshape(*boxes.shape[:2], 2, 2), 2)
     most, overlap = (0 if each is None or not each.size else each.item() for each in (most, overlap))
-    eligible = np.ones(scores.shape, bool) if least is None else scores > least.item()
+    eligible = np.ones(scores.shape, bool) if least is None or not least.size else scores > least.item()
     selected = [
         (image, class_, box)
         for image, class_ in np.argwhere(eligible.any(2))
@@ -49,8 +48,14 @@ def _non_max_suppression(
     return np.array(selected, np.int64).reshape(-1, 3)
 
 
-def _counted_by_data(call: Call, *inputs: Tensor) -> Shape:
-    raise DependsOnDataError("the shape of its result depends on data")
+def _suppressed_shape(call: Call, boxes: Tensor, scores: Tensor, *limits: Tensor) -> Shape:
+    problem = ("boxes of shape {} do not fit scores of shape {}", boxes.shape, scores.shape)
+    call.require(int(len(scores.shape) == 3), *problem)
+    call.same(boxes.shape, (scores.shape[0], scores.shape[2], 4), *problem)
+    for limit in (each for each in limits if each is not None):
+        is_single = sizes.at_most(sizes.product(limit.shape), 1)
+        call.require(is_single, "a limit has shape {}; expected one element", limit.shape)
+    return sizes.symbol(), 3
 
 
 def _detection_shapes(
@@ -90,7 +95,7 @@ def _detect(call: Call, *inputs: np.ndarray) -> list[np.ndarray]:
     return results
 
 
-define("NonMaxSuppression", _non_max_suppression, _counted_by_data)
+define("NonMaxSuppression", _non_max_suppression, _suppressed_shape)
 define(
     declare(
         "DetectionPostProcess",

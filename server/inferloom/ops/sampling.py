@@ -13,6 +13,7 @@ from inferloom.ops.base import Call, Tensor, define, widened
 from inferloom.ops.composing import Wire, Writer, composes
 
 _CUBIC = -0.75
+BAD_IMAGE, TOO_LARGE, MOST_SAMPLES = "there is no image {} among {}", "a region is too large", 2**24
 
 
 class _Tap(NamedTuple):
@@ -111,14 +112,14 @@ def _regions_shape(call: Call, x: Tensor, regions: Tensor, images: Tensor = None
 
 
 def _image(call: Call, x: np.ndarray, number: Any) -> np.ndarray:
-    call.require(int(0 <= number < len(x)), "there is no image {} among {}", int(number), len(x))
+    call.require(int(0 <= number < len(x)), BAD_IMAGE, int(number), len(x))
     return x[int(number)]
 
 
 def _bin_weights(call: Call, start: float, length: float, bins: int, size: int) -> tuple[slice, np.ndarray]:
     """The part of an axis that a region reads, and for each bin the mean weight of each position in it."""
     samples = call["sampling_ratio"] if call["sampling_ratio"] > 0 else max(math.ceil(length / bins), 0)
-    call.require(int(bins * samples < 2**24), "a region is too large")
+    call.require(int(bins * samples < MOST_SAMPLES), TOO_LARGE)
     places = start + (np.arange(bins * samples) + 0.5) * (length / bins / max(samples, 1))
     counted = (places >= -1) & (places <= size)
     owners, places = np.arange(bins).repeat(samples)[counted], places[counted].clip(0, size - 1)

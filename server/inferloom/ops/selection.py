@@ -1,11 +1,17 @@
 """Operators that say where elements are: the largest, the k largest, or those that are not zero."""
 
+import weakref
+
 import numpy as np
 
 from inferloom.graph import sizes
-from inferloom.graph.sizes import Shape
+from inferloom.graph.facts import Fact
+from inferloom.graph.sizes import Shape, Size
 from inferloom.ops.base import Call, Tensor, define, widened
 from inferloom.ops.indexing import single
+
+# Exporters repeat a NonZero for each tensor that a mask selects from. These give them all one size.
+_counts: weakref.WeakKeyDictionary[Fact, Size] = weakref.WeakKeyDictionary()
 
 
 def _extreme_shape(call: Call, x: Tensor) -> Shape:
@@ -45,7 +51,11 @@ def _non_zero(call: Call, x: np.ndarray) -> np.ndarray:
     return np.argwhere(x).T
 
 
+def _non_zero_shape(call: Call, x: Tensor) -> Shape:
+    return len(x.shape), _counts.setdefault(x, sizes.symbol()) if isinstance(x, Fact) else sizes.symbol()
+
+
 define("ArgMax", _extreme, _extreme_shape)
 define("ArgMin", _extreme, _extreme_shape)
 define("TopK", _top, _top_shapes)
-define("NonZero", _non_zero, lambda call, x: (len(x.shape), sizes.symbol()))
+define("NonZero", _non_zero, _non_zero_shape)

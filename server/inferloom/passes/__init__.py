@@ -3,6 +3,7 @@
 from inferloom.passes import (
     close_subgraphs,
     composed,
+    count_first,
     extend,
     fold_constants,
     fold_sizes,
@@ -17,12 +18,14 @@ from inferloom.passes import (
     recognise_gelu,
     recognise_group_norm,
     recognise_layer_norm,
+    share_stages,
     skip_reshapes,
 )
 
 __all__ = [
     "close_subgraphs",
     "composed",
+    "count_first",
     "extend",
     "fold_constants",
     "fold_sizes",
@@ -37,5 +40,6 @@ __all__ = [
     "recognise_gelu",
     "recognise_group_norm",
     "recognise_layer_norm",
+    "share_stages",
     "skip_reshapes",
 ]

@@ -44,6 +44,8 @@ class Context:
     expands: Callable[[ir.Node], bool] = lambda node: True
     # Whether a node goes to a back end that compiles subgraphs into the stage round them.
     compiles_into_stage: Callable[[ir.Node], bool] = lambda node: False
+    # Whether a back end compiles the parts that could stand for a node, before any other takes the node whole.
+    compiles_parts: Callable[[ir.Node, Sequence[ir.Node]], bool] = lambda node, parts: False
     # The Ifs that requests decide. With the sizes of an example, they are decided as for it, and those guards recorded.
     selected: frozenset[str] = frozenset()
     example: Known | None = None

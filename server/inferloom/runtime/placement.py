@@ -10,8 +10,9 @@ from inferloom.backends.base import BACKENDS, Backend
 from inferloom.backends.reference import ReferenceBackend
 from inferloom.backends.stand_in import StandInBackend
 from inferloom.errors import InvalidArgumentError, UnsupportedError
-from inferloom.graph.facts import fact
+from inferloom.graph.facts import fact, symbols_in
 from inferloom.graph.layers import all_graphs, label, layers_of, subgraphs
+from inferloom.graph.sizes import Atom
 from inferloom.ops.base import qualified_name
 from inferloom.passes.branches import is_control_flow
 from inferloom.passes.compile_bodies import BODIES
@@ -84,6 +85,14 @@ class Preferences(Sequence[Backend]):
             return False
         return is_control_flow(node) or first.refusal(node) is None
 
+    def compiles_parts(self, node: ir.Node, parts: Sequence[ir.Node]) -> bool:
+        for backend in self.candidates(node)[0] if qualified_name(node) not in self.unfit else ():
+            if backend.compiles and not any(map(backend.refusal, parts)):
+                return True
+            if backend.refusal(node) is None:
+                break
+        return False
+
     def candidates(self, node: ir.Node) -> tuple[list[Backend], bool]:
         """The back ends to try for a node, and whether it is pinned."""
         wishes = [self.wishes[name] for name in layers_of(node) if name in self.wishes] if self.wishes else []
@@ -108,6 +117,8 @@ def place(graph: Iterable[ir.Node], backends: Preferences) -> list[Run]:
     runs: list[Run] = []
     refused: dict[str, list[str]] = {}
     is_open = False
+    # Sizes that are read from the results of the last run, once it has ended.
+    unread: set[Atom] = set()
     for node in graph:
         if holds_sizes(node):
             continue
@@ -117,23 +128,25 @@ def place(graph: Iterable[ir.Node], backends: Preferences) -> list[Run]:
             backend, reason = _choose(node, backends)
         if backend is None and not is_control_flow(node):
             refused.setdefault(reason, []).append(label(node))
-        elif is_open and runs and runs[-1].backend is backend and not _may_wait_for(node, runs[-1]):
+        elif is_open and runs and runs[-1].backend is backend and not _may_wait_for(node, runs[-1], unread):
             runs[-1].nodes.append(node)
         else:
             runs.append(Run(backend, [node], reason))
-        # Elements that later shapes depend on must be read before anything after them is bound.
+            unread = set()
         is_open = backend is not None and (backend.compiles or backend.takes_runs)
-        is_open &= not any(fact(each).is_read for each in node.outputs)
+        unread |= symbols_in(each for each in node.outputs if fact(each).is_read)
     if refused:
         lines = [f"  {_some(layers)}: {reason}" for reason, layers in refused.items()]
         raise RefusedError("\n".join(["no back end can run these layers:", *lines]))
     return runs
 
 
-def _may_wait_for(node: ir.Node, run: Run) -> bool:
-    """Whether `node` reads sizes, which may be known only once a run that is not compiled has ended."""
+def _may_wait_for(node: ir.Node, run: Run, unread: set[Atom]) -> bool:
+    """Whether `node` needs sizes that are known only once `run` has ended. Any may be, if that is not compiled."""
     assert run.backend is not None
-    return not run.backend.compiles and any(value and holds_sizes(value.producer()) for value in node.inputs)
+    if run.backend.compiles:
+        return bool(unread) and not unread.isdisjoint(symbols_in([*node.inputs, *node.outputs]))
+    return bool(unread) or any(value and holds_sizes(value.producer()) for value in node.inputs)
 
 
 def _choose(node: ir.Node, backends: Preferences) -> tuple[Backend | None, str]:

@@ -21,6 +21,7 @@ from inferloom.runtime.placement import Preferences, Run, place
 from inferloom.runtime.shape_guard import ShapeGuard, learn
 
 _NO_SELECTION = Selection(frozenset(), frozenset())
+_STAGING = ("count_first", "share_stages", "mark_growth")
 
 
 class _Scheduled(NamedTuple):
@@ -44,7 +45,7 @@ def context_for(
     context.disabled_rules, context.apart = backends.disabled_rules, backends.apart
     context.unfit, context.advisers = backends.unfit, [backend.advise for backend in backends]
     if optimise:
-        context.compiles_into_stage = backends.compiles_into_stage
+        context.compiles_into_stage, context.compiles_parts = backends.compiles_into_stage, backends.compiles_parts
     if example is None:
         context.selected = selection.layers
     else:
@@ -72,7 +73,7 @@ class Plan:
         is_nested: bool = False,
     ) -> None:
         context = context_for(graph, backends, optimise, selection, example)
-        apply_passes(graph, (*ESSENTIAL, *OPTIMISING, "mark_growth") if optimise else ESSENTIAL, context)
+        apply_passes(graph, (*ESSENTIAL, *OPTIMISING, *_STAGING) if optimise else ESSENTIAL, context)
         self.inputs = [name_of(value) for value in graph.inputs]
         self.outputs = [name_of(value) for value in graph.outputs]
 

@@ -23,6 +23,8 @@ from inferloom.backends.cpu.methods import BFLOAT16, product_kernels
 from inferloom.backends.cpu.microkernels import Tiles
 from inferloom.backends.cpu.overwriting import overwritten
 from inferloom.backends.cpu.pool import the_pool
+from inferloom.backends.cpu.recurrence import recurrent_kernel
+from inferloom.backends.cpu.sorting import sorting_kernel
 from inferloom.backends.cpu.stage import Compiled, CompiledStep, CpuStage, Resources
 from inferloom.backends.cpu.target import Target, host
 from inferloom.backends.lowering import Program
@@ -138,6 +140,10 @@ class CpuBackend(Backend):
     def _kernels(self, launch: Launch | Sweep | Jump, target: Target) -> Iterator[Kernel]:
         if isinstance(launch, Jump):
             yield jump_kernel(launch, target)
+        elif isinstance(launch, Sweep) and launch.ranking:
+            yield sorting_kernel(launch.name, launch.ranking, target)
+        elif isinstance(launch, Sweep) and any(store.product for store in launch.stores):
+            yield recurrent_kernel(launch, target, self._weights, self._tile_table)
         elif isinstance(launch, Sweep):
             yield sweep_kernel(launch, target)
         elif isinstance(launch.core, Product):

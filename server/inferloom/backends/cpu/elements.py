@@ -83,6 +83,11 @@ class Place(Scope[Integer, Value]):
             for index in self.code.range(0, stop):
                 yield from self.at({axis: index}).nest(dict(rest), vector_axis, unrolls)
 
+    def _until(self, axis: int, stop: Value, is_vector: bool) -> Iterator[Place]:
+        if is_vector:
+            return self.vectors(axis, 0, stop, sizes.symbol())
+        return (self.at({axis: index}) for index in self.code.range(0, stop))
+
     def address(self, access: Load) -> Value:
         """Of the element at this position, or of the first lane's, leaving out any shift."""
         offset: Integer = 0
@@ -188,7 +193,10 @@ class Place(Scope[Integer, Value]):
         outer = self.at({})
         if not follows_lanes:
             outer.vector_axis, outer.mask = None, None
-        for place in outer.nest(extents, own_axis):
+        places = outer.nest(extents, own_axis)
+        if term.limit is not None:
+            places = outer._until(next(iter(term.extents)), self.value(term.limit), own_axis is not None)
+        for place in places:
             body = term.body
             if term.function == "add" and body.dtype.kind == "f" and getattr(body, "function", "") == "multiply":
                 combined = code.multiply_add(place.value(body.parts[0]), place.value(body.parts[1]), total.value)

@@ -7,13 +7,13 @@ for each line of the outer axes             shared out between tasks
             store
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from inferloom.backends.cpu.abi import Generator, Kernel
 from inferloom.backends.cpu.builder import divide_up
 from inferloom.backends.cpu.elements import SHORTEST_VECTOR, Place, axis_to_vectorise
 from inferloom.backends.cpu.target import Target
-from inferloom.backends.lowering.launches import Launch, Sweep
+from inferloom.backends.lowering.launches import Launch, Store, Sweep
 from inferloom.backends.lowering.terms import Load, Reduce, Term, load, merged, walk
 from inferloom.graph import sizes
 from inferloom.graph.sizes import Size
@@ -66,16 +66,40 @@ def sweep_kernel(sweep: Sweep, target: Target) -> Kernel:
     for request, first, stop in generator.spans(*generator.share(generator.units)):
         for line in code.range(first, stop):
             start = Place(code, request, target.lanes()).located(line, sweep.lines)
-            for step in start.nest(sweep.steps, unrolls=False):
+            for step in _steps(start, sweep):
                 for store in sweep.stores:
-                    extents = merged(store.extents, [store.term, store.target])
-                    fresh = step.at({})
-                    fresh.hoist(store.term, list(store.extents))
-                    for place in fresh.nest(extents, _vector_axis(extents, store.term)):
-                        place.store(store.target, store.term)
-    lines = sizes.product(sweep.lines.values())
-    work = sum(_work(store.extents, store.term) for store in sweep.stores)
-    return generator.finish(sweep.name, lines, lines * sizes.product(sweep.steps.values()) * work)
+                    write_store(step, store, target)
+    return generator.finish(sweep.name, sizes.product(sweep.lines.values()), sweep_work(sweep))
+
+
+def write_store(step: Place, store: Store, target: Target) -> None:
+    extents = merged(store.extents, [store.term, store.target])
+    fresh, vector_axis = step.at({}), _vector_axis(extents, store.term)
+    fresh.hoist(store.term, list(store.extents))
+    fresh.lanes *= _registers(extents, store.term, vector_axis, target)
+    for place in fresh.nest(extents, vector_axis):
+        place.store(store.target, store.term)
+
+
+def sweep_work(sweep: Sweep) -> Size:
+    work = sum(
+        sizes.product(each.product.b.shape[-2:]) if each.product else _work(each.extents, each.term)
+        for each in sweep.stores
+    )
+    return sizes.product([*sweep.lines.values(), *sweep.steps.values()]) * work
+
+
+def _steps(line: Place, sweep: Sweep) -> Iterator[Place]:
+    if sweep.goes_on is None:
+        yield from line.nest(sweep.steps, unrolls=False)
+        return
+    ((axis, extent),) = sweep.steps.items()
+    counter = line.code.variable(0)
+    with line.code.loop() as loop:
+        loop.leave_unless((index := counter.value) < line.request.size(extent))
+        loop.leave_unless(line.at({axis: index}).value(sweep.goes_on))
+        yield line.at({axis: index})
+        counter.value = index + 1
 
 
 def _reductions(term: Term) -> list[Reduce]:

@@ -47,14 +47,18 @@ def patch_size(product: Product) -> int | None:
         return None
     window, shape = product.image[1], product.b.shape
     groups, *_, channels, filters = map(int, shape)  # type: ignore[arg-type]
-    if groups > 1 or [(each.taps, each.stride, each.dilation) for each in window] != [(3, 1, 1)] * 2:
+    if groups > 1 or [(each.taps, each.stride) for each in window] != [(3, 1)] * 2:
         return None
     if min(channels, filters) < _FEWEST_CHANNELS or channels > _MOST_CHANNELS:
         return None
-    sides = [each.length if isinstance(each.length, int) else _SIDE_BY_CHANNELS // channels for each in window]
+    # A network dilates in place of halving its image.
+    sides = [
+        each.length if isinstance(each.length, int) else _SIDE_BY_CHANNELS * each.dilation // channels
+        for each in window
+    ]
     costs: dict[int | None, float] = {None: 9 * max(math.prod(sides), _WEIGHT_COST)}
     for m, most in _MOST_FILTERS.items():
-        patches = math.prod(-(-side // m) for side in sides)
+        patches = math.prod(_patches(side, m, each.dilation) for side, each in zip(sides, window, strict=True))
         transforms = patches * _TRANSFORM_COST * (1 / channels + 1 / filters)
         if channels * filters <= most:
             costs[m] = (m + 2) ** 2 * (max(patches, _WEIGHT_COST) + transforms)
@@ -73,6 +77,11 @@ def winograd_kernel(given: Multiplication, table: Address, m: int) -> Kernel:
     return _Winograd(given, table, m).write()
 
 
+def _patches(side: Any, m: int, dilation: int) -> Any:
+    """How many cover one side. Those of a dilated window interleave."""
+    return sizes.ceiling_divide(side, m * dilation) * dilation
+
+
 def _matrices(m: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """B', G and A', by the Toom-Cook construction."""
     points = np.array(_POINTS[m], float)
@@ -86,7 +95,9 @@ def _matrices(m: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 class _Winograd(Blocked):
     def __init__(self, given: Multiplication, table: Address, m: int) -> None:
         count, _, *self._sides = given.launch.target.shape
-        rows = {0: count, 2: sizes.ceiling_divide(self._sides[0], m), 3: sizes.ceiling_divide(self._sides[1], m)}
+        product: Any = given.launch.core
+        self._dilations = {axis: slide.dilation for axis, slide in enumerate(product.image[1], 2)}
+        rows = {0: count} | {axis: _patches(self._sides[axis - 2], m, by) for axis, by in self._dilations.items()}
         super().__init__(given, table, rows, _BLOCK)
         self._m, self._span, lanes = m, m + 2, given.tiles.lanes
         self._into, _, self._back = _matrices(m)
@@ -121,6 +132,11 @@ class _Winograd(Blocked):
             f"{self._launch.name} (Winograd)", patches, patches * (points * self._channels) * self._columns
         )
 
+    def _corner(self, patch: Place, axis: int) -> Integer:
+        """Of a patch's results."""
+        index, dilation = patch.position[axis], self._dilations[axis]
+        return index // dilation * (self._m * dilation) + index % dilation
+
     def _begin_row(self, place: Place, slot: Value) -> None:
         assert self._product.image is not None
         code, request, span = self.code, place.request, self._span
@@ -129,7 +145,7 @@ class _Winograd(Blocked):
             for right in range(span):
                 steps: tuple[Integer, Integer] = (down, right)
                 at = {
-                    axis: place.position[axis] * self._m + step - request.size(slide.before)
+                    axis: self._corner(place, axis) + step * slide.dilation - request.size(slide.before)
                     for axis, step, slide in zip((2, 3), steps, window, strict=True)
                 }
                 inside = [
@@ -157,11 +173,14 @@ class _Winograd(Blocked):
             sums = [start.at(point * width, F32).load(self._vector) for point in range(self._span**2)]
             for number, value in enumerate(_both_ways(self._back, sums)):
                 self._results.at(column + number * width, F32).store(value)
-        top, left = (place.position[axis] * m for axis in (2, 3))
-        for down in code.range(0, code.minimum(place.request.size(self._sides[0]) - top, m)):
-            for right in code.range(0, code.minimum(place.request.size(self._sides[1]) - left, m)):
-                results = self._results.at((down * m + right) * width, F32)
-                self._store_row(place.at({2: top + down, 3: left + right}), results, first_column, used)
+        (top, left), (tall, wide) = (self._corner(place, axis) for axis in (2, 3)), self._dilations.values()
+        bottom, end = (place.request.size(side) for side in self._sides)
+        for down in code.range(0, m):
+            for right in code.range(0, m):
+                row, column = top + down * tall, left + right * wide
+                with code.when((row < bottom) & (column < end)):
+                    results = self._results.at((down * m + right) * width, F32)
+                    self._store_row(place.at({2: row, 3: column}), results, first_column, used)
 
 
 def _both_ways(matrix: np.ndarray, square: Sequence[Value]) -> list[Value]:

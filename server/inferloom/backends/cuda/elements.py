@@ -178,6 +178,13 @@ class Place(Scope[str, str]):
                 loops.enter_context(body.block(head))
             yield self.at(position, lanes=lanes)
 
+    def _until(self, axis: int, stop: str, is_shared: bool) -> Iterator[Place]:
+        index, (first, step) = self.body.name(), ("member", self.team) if is_shared else ("0", 1)
+        with self.body.block(f"for (word {index} = {first}; {index} < {stop}; {index} += {step})"):
+            place = self.at({axis: index})
+            place.team = 1 if is_shared else self.team
+            yield place
+
     @contextlib.contextmanager
     def _shared_out(self, count: Size) -> Iterator[str]:
         """A loop in which each member takes every so-manieth index. Unrolled, all its reads are in flight at once."""
@@ -282,7 +289,10 @@ class Place(Scope[str, str]):
         total, each = self._variable(term, type_, self.value(term.start)), self._each(term)
         lanes = lanes_along(*list(extents.items())[-1], [term.body]) if extents and not each else 1
         is_shared = self.team > 1 and can_be_shared(term)
-        for place in self.nest(extents, lanes, is_shared):
+        places = self.nest(extents, lanes, is_shared)
+        if term.limit is not None:
+            places, lanes = self._until(next(iter(term.extents)), self.value(term.limit), is_shared), 1
+        for place in places:
             body = term.body
             if term.function == "add" and body.dtype.kind == "f" and getattr(body, "function", "") == "multiply":
                 combined = f"term::multiply_add({place.value(body.parts[0])}, {place.value(body.parts[1])}, {total})"

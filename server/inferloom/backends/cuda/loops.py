@@ -48,15 +48,17 @@ def sweep_kernel(sweep: Sweep) -> Kernel:
     widest = max(sizes.typical(sizes.product(store.extents.values())) for store in sweep.stores)
     teams = [_team(_reductions(store.term), {}) for store in sweep.stores]
     team, arguments = max(*teams, _BLOCK if widest >= _ANY_RUN else _WARP if widest > 2 else 1), new_arguments()
-    body = Body(arguments)
+    body, meeting = Body(arguments), {1: "", _WARP: "__syncwarp();", _BLOCK: "__syncthreads();"}[team]
     with _each_unit(body, team):
         for step in Place(body, team).located("unit", sweep.lines).nest(sweep.steps, 1, is_shared=False):
+            if sweep.goes_on is not None:
+                body.add(f"if (!{step.at({}).value(sweep.goes_on)}) break; {meeting}")
             for store in sweep.stores:
                 fresh = step.at({})
                 fresh.hoist(store.term, store.extents)
                 for place in fresh.nest(merged(store.extents, [store.term, store.target]), 1, is_shared=True):
                     place.store(store.target, store.term)
-                body.add({1: "", _WARP: "__syncwarp();", _BLOCK: "__syncthreads();"}[team])
+                body.add(meeting)
     row = kernel_row(sizes.product(sweep.lines.values()), arguments)
     return Kernel(sweep.name, [_variant("sweep", body, team)], row)
 

@@ -2,6 +2,7 @@
 
 from inferloom.backends.lowering import (
     contractions,
+    detection,
     integer_products,
     movement,
     normalisation,
@@ -11,6 +12,7 @@ from inferloom.backends.lowering import (
     recurrence,
     reductions,
     resampling,
+    selection,
     sweeps,
     trees,
     windows,
@@ -20,6 +22,7 @@ from inferloom.backends.lowering.program import Program, lower, refusal
 __all__ = [
     "Program",
     "contractions",
+    "detection",
     "integer_products",
     "lower",
     "movement",
@@ -31,6 +34,7 @@ __all__ = [
     "reductions",
     "refusal",
     "resampling",
+    "selection",
     "sweeps",
     "trees",
     "windows",

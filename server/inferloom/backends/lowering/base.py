@@ -41,6 +41,8 @@ class Formula(NamedTuple):
 
 class Builder(Protocol):
     alignment: int
+    # Whether the result being lowered leaves the stage, and so is stored in C order whatever would suit it.
+    is_leaving: bool
 
     def view(self, value: ir.Value) -> View: ...
 
@@ -52,7 +54,7 @@ class Builder(Protocol):
 
     def store(self, target: View, term: Term, name: str, core: Core | None = None) -> View: ...
 
-    def sweep(self, name: str, lines: dict[int, Size], steps: dict[int, Size], *stores: Store) -> None: ...
+    def sweep(self, name: str, lines: dict[int, Size], steps: dict[int, Size], *stores: Store, **more: Any) -> None: ...
 
 
 class Site:
@@ -65,6 +67,7 @@ class Site:
         # In reduced precision: the type that its result is kept in, and the type that it multiplies, if it does.
         self.stored_type, self.operand_type = builder.stored_type(node.outputs[0]), builder.operand_type(node)
         self.store, self.sweep, self.alignment = builder.store, builder.sweep, builder.alignment
+        self.is_leaving = builder.is_leaving
         self._node, self._builder = node, builder
 
     def has(self, slot: int) -> bool:

@@ -12,6 +12,9 @@ from inferloom.graph import sizes
 from inferloom.graph.sizes import Size
 from inferloom.ops.windows import Slide
 
+# In elements of 32 bits or more.
+WIDEST_VECTOR = 16
+
 
 @dataclass(frozen=True)
 class Product:
@@ -117,6 +120,25 @@ class Store:
     target: Load
     term: Term
     extents: dict[int, Size]
+    # The same sum, if it is a product by weights whose rows are the sweep's last line axis and whose batch is the rest.
+    # The target's rows are then adjacent elements, with room up to a multiple of WIDEST_VECTOR.
+    product: Product | None = None
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """For each line of a sweep, the positions of its `count` largest keys, best first. Of equals, the first is better.
+
+    A key that is not above `least` takes no place, and places that are left over keep what they held.
+    """
+
+    # Never NaN. It follows the lines and `axis`, which is `size` long.
+    key: Term
+    axis: int
+    size: Size
+    least: Term | None
+    # [*lines, count], with the last axis adjacent.
+    places: View
 
 
 @dataclass(frozen=True)
@@ -124,7 +146,7 @@ class Sweep:
     """Work that has to be done in order: a scatter, a running total, a selection or a recurrence.
 
         for each position of `lines`        independent, so they may be shared out
-            for each position of `steps`    in order, slowest axis first
+            for each position of `steps`    in order, slowest axis first; along one axis, only while `goes_on` holds
                 for each of `stores`        in order; each sees all that those before it wrote
 
     Memory changes as it runs, so no value that one store loads may be kept for another.
@@ -135,6 +157,9 @@ class Sweep:
     lines: dict[int, Size]
     steps: dict[int, Size]
     stores: tuple[Store, ...]
+    goes_on: Term | None = None
+    # What the stores amount to, for a back end that would rather sort.
+    ranking: Ranking | None = None
 
     @property
     def cost(self) -> tuple[Size, Size]:

@@ -137,7 +137,7 @@ def _with_room(value: ir.Value) -> tuple[View, Room]:
 
 class _Builder:
     def __init__(self, outputs: Sequence[ir.Value], operand_type: OperandType, alignment: int) -> None:
-        self.alignment, self._is_exact = alignment, False
+        self.alignment, self._is_exact, self.is_leaving = alignment, False, False
         self._program = Program()
         self._outputs, self._operand_type = set(outputs), operand_type
         self._narrow: dict[ir.Value, np.dtype] = {}
@@ -202,9 +202,9 @@ class _Builder:
             self._program.launches.append(Launch(self._credit(), name, target, term, core))
         return target
 
-    def sweep(self, name: str, lines: dict[int, Size], steps: dict[int, Size], *stores: Store) -> None:
+    def sweep(self, name: str, lines: dict[int, Size], steps: dict[int, Size], *stores: Store, **more: Any) -> None:
         if 0 not in (*lines.values(), *steps.values()):
-            self._program.launches.append(Sweep(self._credit(), name, lines, steps, stores))
+            self._program.launches.append(Sweep(self._credit(), name, lines, steps, stores, **more))
 
     def jump(self, condition: Term, name: str, target: int = -1) -> Jump:
         self._program.launches.append(jump := Jump(self._credit(), name, condition, target))
@@ -235,7 +235,7 @@ class _Builder:
     def _add(self, group: list[ir.Node]) -> None:
         last, before = group[-1], len(self._program.launches)
         self._layers = [*self._enclosing, *(name for node in group for name in layers_of(node))]
-        self._is_exact = any(map(stays_exact, group))
+        self._is_exact, self.is_leaving = any(map(stays_exact, group)), last.outputs[0] in self._outputs
         results: Any
         if BODIES in last.meta:
             results = lower_control_flow(last, self)

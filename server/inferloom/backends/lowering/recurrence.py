@@ -7,10 +7,11 @@ from typing import Any
 
 from inferloom.backends.lowering.base import Kind, Site, lowers
 from inferloom.backends.lowering.contractions import multiplied
-from inferloom.backends.lowering.launches import Store
+from inferloom.backends.lowering.launches import WIDEST_VECTOR, Product, Store
 from inferloom.backends.lowering.terms import (
     AS_NUMPY,
     INDEX,
+    Accumulator,
     Check,
     Constant,
     Load,
@@ -23,9 +24,11 @@ from inferloom.backends.lowering.terms import (
     working_type,
 )
 from inferloom.backends.lowering.views import View
+from inferloom.graph import sizes
 from inferloom.ops.recurrence import BAD_LENGTH, recurrence
+from inferloom.ops.views import Cut
 
-_SIDE, _ROW, _UNIT, _STEP, _GATE, _SUMMED = range(6)
+_SIDE, _ROW, _UNIT, _STEP, _SUMMED = range(5)
 _BIAS, _LENGTHS, _FIRST_HIDDEN, _FIRST_CELL, _PEEPHOLES = range(3, 8)
 
 
@@ -55,9 +58,9 @@ class _Recurrence:
         w = site.reshaped(site.view(1), (1, width, x.shape[2])).transposed((0, 2, 1))
         inputs = multiplied(site, x, w, self._dtype).split(2, len(backwards), gates * hidden).split(3, gates, hidden)
         self._inputs = inputs.transposed((1, 0, 2, 3, 4)) if site.call["layout"] else inputs
-        self._weights = site.adjacent(site.view(2), 2, site.dtype).split(1, gates, hidden)
+        self._weights = site.adjacent(site.view(2), 2, site.dtype)
         # What the hidden state adds to each gate.
-        self._gates = View.dense(self._dtype, (len(backwards), batch, gates, hidden))
+        self._gates: list[Term] = []
 
     def lower(self) -> list[View]:
         site, (sides, batch, hidden) = self._site, self._shape
@@ -77,16 +80,16 @@ class _Recurrence:
         return [history, *states]
 
     def _plain(self, h: View) -> None:
-        self._multiply(h, 0, 1)
+        self._multiply(h, 1)
         self._set(h, self._activated(0, self._input(0) + self._gate(0)))
 
     def _gated(self, h: View) -> None:
         is_linear = self._site.call["linear_before_reset"]
-        self._multiply(h, 0, 3 if is_linear else 2)
+        self._multiply(h, 3 if is_linear else 2)
         update, reset = (self._activated(0, self._input(gate) + self._gate(gate)) for gate in (0, 1))
         if not is_linear:
             self._set(kept := View.dense(self._dtype, self._shape), reset * load(h))
-            self._multiply(kept, 2, 1)
+            self._multiply(kept, 1)
         candidate = self._activated(1, self._input(2) + (reset * self._gate(2) if is_linear else self._gate(2)))
         self._set(h, (1 - update) * candidate + update * load(h))
 
@@ -97,7 +100,7 @@ class _Recurrence:
                 0, total + self._part(_PEEPHOLES, gate) * load(c) if self._site.has(_PEEPHOLES) else total
             )
 
-        self._multiply(h, 0, 4)
+        self._multiply(h, 4)
         enter = opening(0)
         forget = 1 - enter if self._site.call["input_forget"] else opening(2)
         self._set(c, forget * load(c) + enter * self._activated(1, self._input(3) + self._gate(3)))
@@ -110,13 +113,19 @@ class _Recurrence:
             first = load(site.view(slot), [_ROW, _SIDE, _UNIT] if site.call["layout"] else None)
         return site.store(View.dense(self._dtype, self._shape), where(self._length > 0, first, 0), "first state")
 
-    def _multiply(self, state: View, first: int, count: int) -> None:
-        """Work out what `state` adds to `count` gates."""
-        hidden, weights, gates = self._form.hidden, self._weights, self._gates
-        weight = load(weights, [_SIDE, _GATE, _UNIT, _SUMMED], SizeOf(first * weights.strides[1]))
-        total = Reduce("add", 0, {_SUMMED: hidden}, weight * load(state, [_SIDE, _ROW, _SUMMED]))
-        target = load(gates, [_SIDE, _ROW, _GATE, _UNIT], SizeOf(first * gates.strides[2]))
-        self._stores.append(Store(target, total, {_GATE: count, _UNIT: hidden}))
+    def _multiply(self, state: View, count: int) -> None:
+        """Work out what `state` adds to the next `count` gates."""
+        sides, batch, hidden = self._shape
+        width = count * hidden
+        weights = self._weights.cut([Cut(0, sides), Cut(len(self._gates) * hidden, width), Cut(0, hidden)])
+        sums = View.dense(self._dtype, (sides, batch, sizes.ceiling_divide(width, WIDEST_VECTOR) * WIDEST_VECTOR))
+        pair = load(weights, [_SIDE, _UNIT, _SUMMED]) * load(state, [_SIDE, _ROW, _SUMMED])
+        product = None
+        if weights.buffer.constant is not None and weights.is_static and width != 0:
+            a, b = load(state, [_SIDE, _ROW, None]), weights.transposed((0, 2, 1)).split(0, sides, 1)
+            product = Product(Accumulator(self._dtype), a, {}, hidden, b, 1, _UNIT)
+        self._stores.append(Store(load(sums), Reduce("add", 0, {_SUMMED: hidden}, pair), {_UNIT: width}, product))
+        self._gates += [load(sums, shift=SizeOf(gate * hidden)) for gate in range(count)]
 
     def _set(self, state: View, term: Term) -> None:
         self._stores.append(Store(load(state, guard=self._is_live), term, {_UNIT: self._form.hidden}))
@@ -129,7 +138,7 @@ class _Recurrence:
         return term + self._part(_BIAS, gate) if self._site.has(_BIAS) else term
 
     def _gate(self, gate: int) -> Term:
-        term = load(self._gates, [_SIDE, _ROW, None, _UNIT], SizeOf(gate * self._gates.strides[2]))
+        term = self._gates[gate]
         return term + self._part(_BIAS, self._form.gates + gate) if self._site.has(_BIAS) else term
 
     def _part(self, slot: int, number: int) -> Term:

@@ -2,13 +2,15 @@
 
 import functools
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 from inferloom.backends.lowering.base import Formula, Kind, Site, floats_only, lowers
-from inferloom.backends.lowering.terms import AS_NUMPY, FLOAT32, INDEX, Constant, Position, SizeOf, Term, apply, load
+from inferloom.backends.lowering.terms import AS_NUMPY, INDEX, Position, SizeOf, Term, apply, load
 from inferloom.backends.lowering.views import View
+from inferloom.graph import sizes
 from inferloom.ops.base import Call
-from inferloom.ops.resampling import Stretch, samples, stretches
+from inferloom.ops.resampling import Stretch, place_type, samples, stretches
 
 # The loads of one launch multiply with each axis that it interpolates.
 _AXES_AT_ONCE = 2
@@ -21,23 +23,36 @@ def _refusal(call: Call, x: Any, *arguments: Any) -> str | None:
 @lowers(Kind.HEAVY, "Resize", "Upsample", refusal=_refusal)
 def _resize(site: Site) -> Formula:
     x, call = site.view(0), site.call
-    order, changed = x.order, list(stretches(call, *site.inputs).items())
-    while call["mode"] != "nearest" and len(changed) > _AXES_AT_ONCE:
-        first, changed = dict(changed[:_AXES_AT_ONCE]), changed[_AXES_AT_ONCE:]
-        shape = tuple(first[axis].length if axis in first else size for axis, size in enumerate(x.shape))
-        term = _resampled(call, x, first)
-        x = site.store(View.dense(term.dtype, shape, order), term, call.name)
-    return Formula(_resampled(call, x, dict(changed)), order)
+    order = range(len(x.shape)) if site.is_leaving else x.order
+    *earlier, last = _passes(call, x, order, stretches(call, *site.inputs))
+    for changed in earlier:
+        shape = tuple(changed[axis].length if axis in changed else size for axis, size in enumerate(x.shape))
+        term = _resampled(call, x, changed)
+        x = site.store(View.dense(x.dtype if call["mode"] == "nearest" else term.dtype, shape, order), term, call.name)
+    return Formula(_resampled(call, x, last), order)
+
+
+def _passes(call: Call, x: View, order: Sequence[int], changed: dict[int, Stretch]) -> list[dict[int, Stretch]]:
+    """Along the result's fastest axis each element has places of its own, so that axis is done where the fewest are."""
+    fastest = next((axis for axis in reversed(order) if axis in changed or x.shape[axis] != 1), None)
+    others = [(axis, stretch) for axis, stretch in changed.items() if axis != fastest]
+    most = max(len(others), 1) if call["mode"] == "nearest" else _AXES_AT_ONCE
+    passes = [dict(others[start : start + most]) for start in range(0, len(others), most)]
+    if fastest in changed:
+        growth = sizes.typical(sizes.product(each.length for _, each in others))
+        shrinks = growth < sizes.typical(sizes.product(x.shape[axis] for axis, _ in others))
+        passes.insert(len(passes) if shrinks else 0, {fastest: changed[fastest]})
+    return passes or [{}]
 
 
 def _resampled(call: Call, x: View, changed: dict[int, Stretch]) -> Term:
     axes = [None if axis in changed else axis for axis in range(len(x.shape))]
     choices = []
-    for axis, (length, scale) in changed.items():
-        old, new = SizeOf(x.shape[axis]).to(FLOAT32), SizeOf(length).to(FLOAT32)
-        factor = new / old if scale is None else Constant(scale, FLOAT32)
+    for axis, stretch in changed.items():
+        given = Position(axis), SizeOf(x.shape[axis]), SizeOf(stretch.length)
+        position, old, new = (each.to(place_type(call, stretch)) for each in given)
         last, stride = SizeOf(x.shape[axis] - 1), SizeOf(x.strides[axis])
-        found = samples(call, AS_NUMPY, Position(axis).to(FLOAT32), old, new, factor)
+        found = samples(call, AS_NUMPY, position, old, new, stretch)
         choices.append([(apply("minimum", apply("maximum", at.to(INDEX), 0), last) * stride, by) for at, by in found])
 
     def blend(remaining: list[Any], shift: Term | None) -> Term:

@@ -1,20 +1,15 @@
-"""Lowerings of the operators whose elements are written in order: scatters, running totals and top-k."""
+"""Lowerings of the operators whose elements are written in order: scatters and running totals."""
 
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
-from inferloom.backends.lowering.base import Formula, Kind, Site, lowers
+from inferloom.backends.lowering.base import Kind, Site, lowers
 from inferloom.backends.lowering.launches import Store
 from inferloom.backends.lowering.movement import picked, picked_by_rows
 from inferloom.backends.lowering.terms import (
-    INDEX,
     Constant,
     Load,
     Position,
-    Reduce,
-    SizeOf,
     Term,
     apply,
     load,
@@ -24,20 +19,17 @@ from inferloom.backends.lowering.terms import (
 from inferloom.backends.lowering.views import View
 from inferloom.graph import sizes
 from inferloom.graph.sizes import Size
-from inferloom.ops.base import Call, highest, lowest
+from inferloom.ops.base import Call
 from inferloom.ops.reductions import running_axis
 from inferloom.ops.scattering import COMBINERS
 from inferloom.ops.views import Cut
-
-# Top-k makes k passes over its input. Beyond this many, sorting is faster.
-_MOST_SELECTED = 2048
 
 
 def _extents(view: View, axes: Iterable[int]) -> dict[int, Size]:
     return {axis: view.shape[axis] for axis in axes}
 
 
-def _previous(view: View, axis: int) -> Load:
+def previous(view: View, axis: int) -> Load:
     """The element one step back along `axis`. Its guard is false at the first."""
     return Load(view.buffer, view.offset - view.strides[axis], dict(enumerate(view.strides)), guard=Position(axis) > 0)
 
@@ -94,40 +86,12 @@ def _running(site: Site) -> View:
         turn = [Cut(size - 1, size, -1) if each == axis else Cut(0, size) for each, size in enumerate(x.shape)]
         x, y = x.cut(turn), y.cut(turn)
     function, start = ("add", 0) if call.name == "CumSum" else ("multiply", 1)
-    before = _previous(y, axis)
+    before = previous(y, axis)
     if call["exclusive"]:
-        total = where(before.guard, apply(function, before, _previous(x, axis)), start)
+        total = where(before.guard, apply(function, before, previous(x, axis)), start)
     else:
         total = where(before.guard, apply(function, before, load(x)), load(x))
     place = order.index(axis)
     store = Store(load(y), total, _extents(x, order[place + 1 :]))
     site.sweep(call.name, _extents(x, order[:place]), _extents(x, [axis]), store)
     return whole if whole.dtype == site.dtype else site.copy(whole, order, site.dtype)
-
-
-def _top_refusal(call: Call, x: Any, k: Any = None) -> str | None:
-    count = call["k"] if k is None else call.sizes(k)[0]
-    return f"its k is over {_MOST_SELECTED}" if sizes.typical(count) > _MOST_SELECTED else None
-
-
-@lowers(Kind.HEAVY, "TopK", refusal=_top_refusal)
-def _top(site: Site) -> list[Formula | View]:
-    """Each step finds the best of the elements that rank after the last one found."""
-    rank, is_largest = len(site.shape), site.call.get("largest", 1)
-    axis = site.call.axis(site.call["axis"], rank)
-    x = site.adjacent(site.view(0), axis, site.dtype)
-    key: Term = load(x, [rank if each == axis else each for each in range(rank)])
-    key = where(key.equals(key), key, np.inf) if key.dtype.kind == "f" else key
-    keys, indices = View.dense(key.dtype, site.shape), View.dense(INDEX, site.shape)
-    last, position, size = _previous(keys, axis), Position(rank), x.shape[axis]
-    is_worse = key < last if is_largest else key > last
-    is_left = Position(axis).equals(0) | is_worse | (key.equals(last) & (position > _previous(indices, axis)))
-    function, worst = ("maximum", lowest(key.dtype)) if is_largest else ("minimum", highest(key.dtype))
-    best = Reduce(function, worst, {rank: size}, where(is_left, key, worst))
-    first = Reduce(
-        "minimum", highest(INDEX), {rank: size}, where(is_left & key.equals(load(keys)), position, SizeOf(size - 1))
-    )
-    lines = _extents(keys, (each for each in range(rank) if each != axis))
-    site.sweep("TopK", lines, _extents(keys, [axis]), Store(load(keys), best, {}), Store(load(indices), first, {}))
-    axes = [None if each == axis else each for each in range(rank)]
-    return [Formula(load(x, axes, load(indices) * SizeOf(x.strides[axis]))), indices]

@@ -144,11 +144,20 @@ class Convert(Term):
 
 
 class Reduce(Term):
-    """`start` combined by `function` with `body` at every position of the axes in `extents`, slowest first."""
+    """`start` combined by `function` with `body` at every position of the axes in `extents`, slowest first.
 
-    def __init__(self, function: str, start: Any, extents: Mapping[int, Size], body: Term) -> None:
-        super().__init__(body.dtype, [body])
+    One over a single axis, in a sweep, may end early at a `limit`, which follows only the sweep's lines and steps.
+    """
+
+    def __init__(
+        self, function: str, start: Any, extents: Mapping[int, Size], body: Term, limit: Term | None = None
+    ) -> None:
+        if limit is not None:
+            (extent,) = extents.values()
+            limit = apply("minimum", apply("maximum", limit, 0), SizeOf(extent))
+        super().__init__(body.dtype, [body, limit] if limit else [body])
         self.function, self.start, self.extents, self.body = function, Constant(start, body.dtype), dict(extents), body
+        self.limit = limit
         self.axes -= self.extents.keys()
 
 

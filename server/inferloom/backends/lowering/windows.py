@@ -1,6 +1,7 @@
 """Lowerings of convolution and pooling. A convolution wants its channels adjacent, and leaves them so."""
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from inferloom.backends.lowering.reductions import lp_norm
 from inferloom.backends.lowering.terms import (
     INT32,
     Accumulator,
+    Constant,
     Load,
     Position,
     Reduce,
@@ -31,6 +33,7 @@ from inferloom.backends.lowering.terms import (
 from inferloom.backends.lowering.views import View
 from inferloom.graph import sizes
 from inferloom.ops.base import Call, lowest
+from inferloom.ops.views import Cut
 from inferloom.ops.windows import Slide, index_strides, slides, spreads
 
 # A kernel keeps the address of every tap for each of the rows that it is working on.
@@ -39,6 +42,8 @@ MOST_TAPS = 1024
 _FEW_CHANNELS = 16
 # So few filters would leave most of a product's lanes idle, so the lanes go along the channels instead.
 _FEW_FILTERS = 2
+# From this dilation and depth on, a window of few taps is worth a launch for each, which skips the padding.
+_WIDE_DILATION, _DEEP_TAP, _FEW_TAPS = 6, 128, 9
 
 
 def _taps(x: View, window: Sequence[Slide]) -> dict[int, int]:
@@ -74,8 +79,55 @@ def _convolution_refusal(call: Call, x: Any, weights: Any, bias: Any = None) -> 
 
 @lowers(Kind.HEAVY, "Conv", refusal=_convolution_refusal)
 def _convolution(site: Site) -> Formula:
-    formula = convolved(site, site.view(0), site.view(1), site.operand_type)
+    x, weights = site.view(0), site.view(1)
+    window = slides(site.call, x, site.inputs[1].shape[2:])
+    if _is_mostly_margin(site.call, weights, window):
+        formula = _tap_by_tap(site, site.adjacent(x, 1, site.operand_type), weights, window)
+    else:
+        formula = convolved(site, x, weights, site.operand_type)
     return formula._replace(term=formula.term + load(site.view(2), [1])) if site.has(2) else formula
+
+
+def _is_mostly_margin(call: Call, weights: View, window: Sequence[Slide]) -> bool:
+    """Whether it is so dilated that many taps fall in the padding, as in a pyramid of atrous convolutions."""
+    depth, *kernel = map(sizes.typical, weights.shape[1:])
+    is_centred = all(
+        each.stride == 1 and each.taps % 2 and each.before == each.after == each.taps // 2 * each.dilation
+        for each in window
+    )
+    is_wide = len(window) > 1 and min(each.dilation for each in window) >= _WIDE_DILATION
+    is_heavy = call["group"] == 1 and depth >= _DEEP_TAP and 1 < math.prod(kernel) <= _FEW_TAPS
+    # Padding makes a NaN of a weight that is not finite, which leaving it out would not.
+    is_weights = weights.buffer.constant is not None and weights.is_static
+    return is_centred and is_wide and is_heavy and is_weights and bool(np.isfinite(weights.array()).all())
+
+
+def _tap_by_tap(site: Site, x: View, weights: View, window: Sequence[Slide]) -> Formula:
+    """Each tap is a product over the part of the result where it falls in the image. The middle one comes last."""
+    rank, dtype = len(x.shape), working_type(site.dtype)
+    total = site.store(View.dense(dtype, site.shape, _channels_last(rank)), Constant(0, dtype), "clear")
+
+    def product(tap: Sequence[int]) -> tuple[View, Term, Product]:
+        reaches = [index * slide.dilation - slide.before for index, slide in zip(tap, window, strict=True)]
+
+        def part(view: View, sign: int) -> View:
+            spans = zip(view.shape[2:], map(sizes.typical, reaches), strict=True)
+            cuts = [Cut(max(sign * reach, 0), sizes.maximum(size - abs(reach), 0)) for size, reach in spans]
+            return view.cut([Cut(0, view.shape[0]), Cut(0, view.shape[1]), *cuts])
+
+        matrix = weights.cut([*(Cut(0, size) for size in weights.shape[:2]), *(Cut(index, 1) for index in tap)])
+        b = View(matrix.buffer, (1, *matrix.shape[1::-1]), (0, *matrix.strides[1::-1]), matrix.offset)
+        y, target = Accumulator(dtype, axes=range(rank)), part(total, -1)
+        a = load(part(x, 1), [0, None, *range(2, rank)])
+        return target, y + load(target), Product(y, a, {}, b.shape[1], b, 0, 1)
+
+    middle = tuple(slide.taps // 2 for slide in window)
+    for tap in itertools.product(*(range(slide.taps) for slide in window)):
+        if tap != middle:
+            target, term, core = product(tap)
+            site.store(target, term, "Conv (one tap)", core)
+    _, term, core = product(middle)
+    return Formula(term, _channels_last(rank), core)
 
 
 def convolved(
