@@ -16,3 +16,17 @@ OPTIMUM = Environment(
         "transformers==4.57.6",
     ),
 )
+# The builder needs transformers 5.
+GENAI = Environment(
+    "genai",
+    (
+        "gguf==0.19.0",
+        "onnx==1.24.0",
+        "onnx-ir==1.2.0",
+        "onnxruntime==1.32.0",
+        "onnxruntime-genai==0.18.0",
+        "sentencepiece==0.2.3",
+        "torch==2.13.0",
+        "transformers==5.27.1",
+    ),
+)

@@ -70,7 +70,9 @@ def build(body, inputs, weights=None, opset=21, outputs=None):
     random = np.random.default_rng(1)
     if outputs is None:
         made = [
-            name for line in re.findall(r"(?:^|;|\n)\s*(?:\[\w+\] )?([\w, ]+?) =", body) for name in line.split(", ")
+            name
+            for line in re.findall(r"(?:^|;|\n)\s*(?:\[\w+\] )?([\w, ]+?) =", body)
+            for name in re.findall(r"\w+", line)
         ]
         outputs = [name for name in made if len(re.findall(rf"\b{name}\b", body)) == 1]
     signature = ", ".join(f"{type_} {name}" for name, type_ in inputs.items())

@@ -10,6 +10,7 @@ import numpy as np
 
 from tests.runtime.case import GRID, IMAGES, LINE, ROWS, Case, each, inside, with_specials
 from tests.runtime.layer_cases import LAYERS
+from tests.runtime.transformer_cases import TRANSFORMERS, WEIGHT_ONLY
 
 
 def nonzero_divisor(feeds):
@@ -189,4 +190,4 @@ ATTENTION = [
     ),
 ]  # fmt: skip
 
-CASES = POINTWISE + MOVEMENT + REDUCTIONS + PRODUCTS + WINDOWS + ATTENTION + LAYERS
+CASES = POINTWISE + MOVEMENT + REDUCTIONS + PRODUCTS + WINDOWS + ATTENTION + LAYERS + TRANSFORMERS + WEIGHT_ONLY

@@ -11,9 +11,11 @@ def parse(text, opset=21):
     return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, "inferloom": 1]> {text}')
 
 
-def onnx_runtime(model):
+def onnx_runtime(model, optimise=True):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
+    if not optimise:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     return lambda feeds: dict(zip((each.name for each in session.get_outputs()), session.run(None, feeds), strict=True))
 

@@ -3,6 +3,8 @@
 from inferloom.ops import (
     arrangements,
     attention,
+    blocks,
+    caches,
     cells,
     classical,
     containers,
@@ -32,6 +34,8 @@ from inferloom.ops import (
 __all__ = [
     "arrangements",
     "attention",
+    "blocks",
+    "caches",
     "cells",
     "classical",
     "containers",

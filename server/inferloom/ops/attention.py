@@ -1,4 +1,4 @@
-"""Attention, written as the products and the softmax that the fused kernel is recognised from."""
+"""ONNX's Attention and RotaryEmbedding."""
 
 import functools
 import math
@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from inferloom.ops.base import Call, widened
+from inferloom.graph import sizes
+from inferloom.ops.base import Call
 from inferloom.ops.composing import Wire, Writer, composes
+from inferloom.ops.heads import Heads, Scoring, attend, by_token, joined_heads, query_places, rotated, split_heads
 from inferloom.ops.pointwise import element_type
 
 
@@ -23,110 +25,68 @@ def _attention(
     past_value: Wire | None = None,
     lengths: Wire | None = None,
 ) -> list[Any] | None:
-    """Heads whose number or size depends on the request are left to ONNX's own function body."""
-    dtype, is_flat = q.dtype, q.rank == 3
+    """Heads whose number depends on the request are left to ONNX's own function body."""
+    is_flat, mode = q.rank == 3, call["qk_matmul_output_mode"]
     call.require(int(q.rank == k.rank == v.rank and q.rank in (3, 4)), "its inputs must all have rank 3 or rank 4")
     call.require(int((past_key is None) == (past_value is None)), "past_key and past_value must come together")
     call.require(int(past_key is None or lengths is None), "it has both past_key and nonpad_kv_seqlen")
-    numbers: list[Any] = [call["q_num_heads"] or 0, call["kv_num_heads"] or 0] if is_flat else [q.shape[1], k.shape[1]]
-    numbers += [each.shape[-1] for each in (q, k, v)]
-    if not all(isinstance(number, int) for number in numbers) or v.dtype != dtype:
+    call.require(int(0 <= mode <= 3), "its qk_matmul_output_mode is not one of ONNX's")
+    counts: Any = (call["q_num_heads"] or 0, call["kv_num_heads"] or 0) if is_flat else (q.shape[1], k.shape[1])
+    if not all(isinstance(count, int) for count in counts) or v.dtype != q.dtype:
         return None
-    heads, groups, *widths = numbers
-    call.require(
-        int(0 < groups <= heads and heads % groups == 0), "{} query heads cannot share {} others", heads, groups
-    )
+    heads = Heads(q.dtype, counts[0], counts[1], q.shape[-1], v.shape[-1])
+    heads.check(call)
     if is_flat:
-        counts = (heads, groups, groups)
-        widths = [width // count for width, count in zip(widths, counts, strict=True)]
-        q, k, v = (
-            each.reshaped(g.Shape(each, end=2), count, width).transposed(0, 2, 1, 3)
-            for each, count, width in zip((q, k, v), counts, widths, strict=True)
-        )
+        depth, channels = map(sizes.floor_divide, (heads.depth, heads.channels), counts)
+        heads = heads._replace(depth=depth, channels=channels)
+        q, k, v = split_heads(g, q, heads.queries), split_heads(g, k, heads.keys), split_heads(g, v, heads.keys)
     if past_key is not None:
         k, v = g.Concat(past_key, k, axis=2), g.Concat(past_value, v, axis=2)
-    present, batch, queries = [k, v], q.size(0), q.size(2)
-    bias = _bias(g, call, dtype, queries, k.size(2), mask, past_key, lengths)
-
-    # Query heads that share keys and values get an axis of their own, along which those are broadcast, not copied.
-    def grouped(x: Wire) -> Wire:
-        return x if heads == groups else x.reshaped(x.size(0), groups, heads // groups, g.Shape(x, start=2))
-
-    def ungrouped(x: Wire) -> Wire:
-        return x if heads == groups else x.reshaped(x.size(0), heads, g.Shape(x, start=3))
-
-    q, k = grouped(q), k.transposed(0, 1, 3, 2)
-    if heads != groups:
-        k, v, bias = g.Unsqueeze(k, [2]), g.Unsqueeze(v, [2]), bias and _grouped_bias(g, bias, mask, heads, grouped)
-
-    # Half of the scale goes on each side, so that half-precision products do not overflow.
-    scale = call.get("scale", 1 / math.sqrt(max(widths[0], 1)))
-    root = math.sqrt(abs(scale))
-    scores = g.MatMul(q * math.copysign(root, scale), k * root)
-    capped = g.Tanh(scores / call["softcap"]) * call["softcap"] if call["softcap"] > 0 else scores
-    logits = capped if bias is None else capped + bias
-    precision = element_type(call["softmax_precision"]) if call["softmax_precision"] else dtype
-    if precision in (dtype, widened(np.empty(0, dtype)).dtype):
-        weights = g.Softmax(logits)
-    else:
-        weights = g.Softmax(logits.to(precision)).to(dtype)
-    y = g.MatMul(weights, v)
-    if mask is not None or lengths is not None or call.get("left_window_size", -1) >= 0:
-        sees_nothing = g.Equal(g.ReduceMax(bias, [-1]), -math.inf)
-        y, weights = g.Where(sees_nothing, 0.0, y), g.Where(sees_nothing, 0.0, weights)
-
-    y = ungrouped(y)
-    y = y.transposed(0, 2, 1, 3).reshaped(batch, queries, heads * widths[2]) if is_flat else y
-    call.require(int(0 <= call["qk_matmul_output_mode"] <= 3), "its qk_matmul_output_mode is not one of ONNX's")
-    return [y, *present, ungrouped([scores, capped, logits, weights][call["qk_matmul_output_mode"]])]
+    scoring = Scoring(
+        call["scale"],
+        call["softcap"],
+        mask and _bias(g, call, heads.dtype, k.size(2), mask),
+        mask is not None and mask.rank >= 3 and mask.shape[-3] != 1,
+        *_bounds(g, call, q, past_key, lengths),
+        zero_empty=bool(mask or lengths or call.get("left_window_size", -1) >= 0),
+        softmax_type=element_type(call["softmax_precision"]) if call["softmax_precision"] else None,
+    )
+    y, scores = attend(g, q, k, v, heads, scoring, mode if any(call.wanted[3:]) else None)
+    return [joined_heads(y) if is_flat else y, k, v, scores]
 
 
-def _grouped_bias(g: Writer, bias: Wire, mask: Wire | None, heads: int, grouped: Any) -> Wire:
-    if mask is None or mask.rank < 3 or mask.shape[-3] == 1:
-        return g.Unsqueeze(bias, [1])
-    return grouped(g.Expand(bias, [heads, 1, 1]))
-
-
-def _bias(
-    g: Writer,
-    call: Call,
-    dtype: np.dtype,
-    queries: Wire,
-    keys: Wire,
-    mask: Wire | None,
-    past: Wire | None,
-    lengths: Wire | None,
-) -> Wire | None:
-    """What is added to the scores, with rank 4: the mask, and minus infinity for each key that a query may not see."""
-    key, place = g.Unsqueeze(g.positions(keys), [0, 1, 2]), g.Unsqueeze(g.positions(queries), [0, 1, 3])
-    allowed = []
+def _bounds(g: Writer, call: Call, q: Wire, past: Wire | None, lengths: Wire | None) -> tuple[Wire | None, Wire | None]:
+    left, right = (call.get(f"{side}_window_size", -1) for side in ("left", "right"))
+    call.require(int(min(left, right) >= -1), "a window size is less than -1")
+    place, ends = query_places(g, q), []
     if past is not None:
         place += past.size(2)
     if lengths is not None:
-        ends = g.Unsqueeze(lengths, [1, 2, 3])
-        place += ends - queries
-        allowed.append(g.Less(key, ends))
-    if call["is_causal"]:
-        allowed.append(g.LessOrEqual(key, place))
-    for name, distance in (("left_window_size", place - key), ("right_window_size", key - place)):
-        call.require(int(call.get(name, -1) >= -1), f"its {name} is less than -1")
-        if call.get(name, -1) >= 0:
-            allowed.append(g.LessOrEqual(distance, call[name]))
+        ends.append(g.Unsqueeze(lengths, [1, 2, 3]))
+        place += ends[0] - q.size(2)
+    if call["is_causal"] or right >= 0:
+        ends.append(place + (1 if call["is_causal"] else min(right, 2**31) + 1))
+    return place - min(left, 2**31) if left >= 0 else None, functools.reduce(g.Min, ends) if ends else None
 
-    added, never = None, g.constant(-math.inf, dtype)
-    if mask is not None:
-        is_switch, rank = mask.dtype == bool, mask.rank
-        call.require(int(1 <= rank <= 4), "its mask has rank {}", rank)
-        mask = mask if is_switch else mask.to(dtype)
-        if call.version >= 24:
-            missing = g.Max(keys - mask.size(-1), 0)
-            mask = g.Pad(mask, g.joined(0, missing), np.False_ if is_switch else never, [-1])
-        mask = g.Unsqueeze(mask, list(range(4 - rank))) if rank < 4 else mask
-        if is_switch:
-            allowed.append(mask)
-        else:
-            added = mask
-    if not allowed:
-        return added
-    barred = g.Where(functools.reduce(g.And, allowed), 0.0, never)
-    return barred if added is None else added + barred
+
+def _bias(g: Writer, call: Call, dtype: np.dtype, keys: Wire, mask: Wire) -> Wire:
+    is_switch, rank, never = mask.dtype == bool, mask.rank, g.constant(-math.inf, dtype)
+    call.require(int(1 <= rank <= 4), "its mask has rank {}", rank)
+    bias = g.Where(mask, 0.0, never) if is_switch else mask.to(dtype)
+    if call.version >= 24:
+        bias = g.Pad(bias, g.joined(0, g.Max(keys - mask.size(-1), 0)), never, [-1])
+    return g.Unsqueeze(bias, list(range(4 - rank))) if rank < 4 else bias
+
+
+@composes("RotaryEmbedding")
+def _rotary_embedding(g: Writer, call: Call, x: Wire, cos: Wire, sin: Wire, positions: Wire | None = None) -> Wire:
+    heads, turned = call.get("num_heads", 0), call["rotary_embedding_dim"]
+    call.require(int(x.rank == 4 or (x.rank == 3 and heads > 0)), "its input needs rank 4, or rank 3 and num_heads")
+    call.require(int(cos.rank == sin.rank == (2 if positions else 3)), "its caches have the wrong rank")
+    depth = x.shape[-1] if x.rank == 4 else sizes.floor_divide(x.shape[-1], heads)
+    call.require(sizes.equal(2 * cos.shape[-1], turned or depth), "its caches have {} angles", cos.shape[-1])
+    if positions:
+        cos, sin = g.Gather(cos, positions), g.Gather(sin, positions)
+    tokens = x.transposed(0, 2, 1, 3) if x.rank == 4 else by_token(g, x, heads)
+    y = rotated(g, tokens, cos, sin, x.dtype, bool(call["interleaved"]), turned in (0, depth))
+    return y.transposed(0, 2, 1, 3) if x.rank == 4 else y.reshaped(g.Shape(x))

@@ -109,7 +109,9 @@ class Writer:
     it. An attribute that is None is left out.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, may_fuse: bool = False) -> None:
+        # Whether it may write an internal operator for what ONNX's own could say too.
+        self.may_fuse = may_fuse
         self.nodes: list[ir.Node] = []
 
     def __getattr__(self, op_type: str) -> Callable[..., Any]:

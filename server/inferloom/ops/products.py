@@ -1,15 +1,18 @@
-"""Matrix products, and attention as the fusing rule writes it."""
+"""Matrix products, and attention as compositions and the fusing rule write it."""
 
 from typing import Any
 
 import numpy as np
 
 from inferloom.graph import sizes
+from inferloom.graph.facts import Fact
 from inferloom.graph.sizes import Shape
 from inferloom.ops.base import INTERNAL, Call, Tensor, define, widened
 from inferloom.ops.normalisation import log_softmax
 
 _MISMATCH = "shapes {} and {} cannot be multiplied"
+# An attention kernel keeps a block of keys and values in a worker's own memory.
+LARGEST_HEAD = 512
 
 
 def _matmul_shape(call: Call, a: Tensor, b: Tensor) -> Shape:
@@ -50,20 +53,36 @@ def _gemm(call: Call, a: np.ndarray, b: np.ndarray, c: Any = None) -> np.ndarray
     return np.asarray(y).astype(a.dtype, copy=False)
 
 
-def _attention(call: Call, q: np.ndarray, k: np.ndarray, v: np.ndarray, mask: Any = None) -> np.ndarray:
-    """softmax(scale * q @ k + mask) @ v, with `k` already transposed. `zero_nan` zeroes rows that masking emptied."""
-    scores = widened(q) @ widened(k) * call["scale"]
-    weights = np.exp(log_softmax(scores if mask is None else scores + widened(mask), (-1,)))
+def _attention(
+    call: Call, q: np.ndarray, k: np.ndarray, v: np.ndarray, mask: Any = None, first: Any = None, end: Any = None
+) -> np.ndarray:
+    """softmax(cap(scale * q @ k) + mask) @ v, with `k` already transposed, over the keys from `first` to before `end`.
+
+    `zero_nan` zeroes every row whose softmax is NaN, and `zero_empty` only those that see no key.
+    """
+    _attention_shape(call, q, k, v, mask, first, end)
+    scores, key = widened(q) @ widened(k) * call["scale"], np.arange(k.shape[-1])
+    scores = np.tanh(scores / call["softcap"]) * call["softcap"] if call.get("softcap", 0) > 0 else scores
+    scores = scores if mask is None else scores + widened(mask)
+    scores = np.where((first is None or key >= first) & (end is None or key < end), scores, -np.inf)
+    weights = np.exp(log_softmax(scores, (-1,)))
     if call["zero_nan"]:
         weights[np.isnan(weights)] = 0
+    if call["zero_empty"]:
+        weights[(scores == -np.inf).all(-1)] = 0
     return (weights @ widened(v)).astype(q.dtype)
 
 
-def _attention_shape(call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor = None) -> Shape:
-    batch = call.broadcast(*(each.shape[:-2] for each in (q, k, v, mask) if each is not None))
+def _attention_shape(call: Call, q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> Shape:
+    call.require(sizes.equal(q.shape[-1], k.shape[-2]), _MISMATCH, q.shape, k.shape)
+    call.require(sizes.equal(k.shape[-1], v.shape[-2]), "it has {} keys and {} values", k.shape[-1], v.shape[-2])
+    batch = call.broadcast(*(each.shape[:-2] for each in (q, k, v, *others) if each is not None))
+    for each, keys in zip(others, (k.shape[-1], 1, 1), strict=False):
+        if each is not None:
+            call.broadcast_to(each.shape, (*batch, q.shape[-2], keys))
     return (*batch, q.shape[-2], v.shape[-1])
 
 
 define("MatMul", _matmul, _matmul_shape)
 define("Gemm", _gemm, _gemm_shape)
-define(f"{INTERNAL}.Attention", _attention, _attention_shape)
+define(f"{INTERNAL}.Attention", _attention, _attention_shape, facts=lambda call, q, *others: [Fact(q.dtype)])

@@ -19,13 +19,15 @@ from inferloom_client.steps import Fusion
 UNDECIDED = "undecided"
 # On a node: rules are to leave it alone.
 APART = "apart"
+# On a node: it is inside a composition, and gives none of the user's tensors.
+IS_INNER = "is inner"
 # On a value: its elements or dimensions give symbols their values, so it must exist as an array.
 DEFINES_SIZES = "defines sizes"
 
 # What gives every tensor its fact, what any back end needs, and what then makes a graph fast on one that compiles.
 INFERRING = ("extend", "close_subgraphs", "prune", "infer_shapes")
-ESSENTIAL = (*INFERRING, "keep_integers", "fold_constants", "prune")
-OPTIMISING = ("fold_sizes", "prune", "fuse", "prune", "narrow_rows", "prune")
+ESSENTIAL = (*INFERRING, "keep_integers", "keep_packed", "fold_constants", "prune")
+OPTIMISING = ("fold_sizes", "merge_duplicates", "prune", "fuse", "prune", "narrow_rows", "prune")
 
 
 @dataclass
@@ -42,6 +44,8 @@ class Context:
     complete: Callable[[ir.Node], list[Fact] | None] = lambda node: None
     # Whether a node that is defined by other operators is to be replaced by them.
     expands: Callable[[ir.Node], bool] = lambda node: True
+    # Whether compositions may write the fused operators of compiled plans.
+    may_fuse: bool = False
     # Whether a node goes to a back end that compiles subgraphs into the stage round them.
     compiles_into_stage: Callable[[ir.Node], bool] = lambda node: False
     # Whether a back end compiles the parts that could stand for a node, before any other takes the node whole.

@@ -18,19 +18,19 @@ from inferloom.ops import standard
 from inferloom.ops.base import Call, DependsOnDataError, operator_for
 from inferloom.ops.composing import COMPOSITIONS, Wire, Writer
 from inferloom.ops.contrib.base import CONTRIB, DECLINED
-from inferloom.passes.base import substitute
+from inferloom.passes.base import IS_INNER, substitute
 from inferloom.passes.branches import branch_graph
 from inferloom.passes.close_subgraphs import close
 
 _Results = Sequence[ir.Value | None] | None
 
 
-def expand(node: ir.Node, call: Call, taken: bool | None) -> bool:
+def expand(node: ir.Node, call: Call, taken: bool | None, may_fuse: bool) -> bool:
     """Whether `node` was replaced. What replaces it comes next in the graph, and has no facts yet.
 
     `taken` is the branch, for an If that is decided.
     """
-    writer = Writer()
+    writer = Writer(may_fuse)
     if taken is not None:
         _splice(writer, node, _branch(writer, node, taken))
         return True
@@ -113,6 +113,8 @@ def _splice(writer: Writer, node: ir.Node, results: Sequence[ir.Value | None]) -
         _adopt(each, layers_of(node))
         if any(value in replacements for value in each.outputs):
             each.metadata_props.update(node.metadata_props | each.metadata_props)
+        else:
+            each.meta[IS_INNER] = True
         close(each)
     if writer.nodes:
         graph.insert_after(node, writer.nodes)

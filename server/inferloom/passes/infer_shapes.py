@@ -27,6 +27,7 @@ from inferloom.passes.branches import is_control_flow
 from inferloom.passes.expand import expand
 from inferloom.passes.foreign import foreign_results
 from inferloom.passes.infer_control_flow import control_flow_results
+from inferloom.passes.keep_packed import stays_packed
 from inferloom.passes.selectors import decide
 
 # A result larger than this and than its inputs is computed on each run instead of being kept.
@@ -47,7 +48,7 @@ def infer_shapes(graph: ir.Graph, context: Context) -> None:
             if call.schema and call.name != "Constant" and not any(True for _ in subgraphs(node)):
                 standard.check_schema(node, call)
             given = context.complete(node)
-            if context.expands(node) and expand(node, call, decide(node, context)):
+            if context.expands(node) and expand(node, call, decide(node, context), context.may_fuse):
                 continue
             results = given or _results(node, call, context)
         except (ValueError, TypeError, IndexError, OverflowError) as error:  # The last three come from odd attributes.
@@ -91,7 +92,8 @@ def _results(node: ir.Node, call: Call, context: Context) -> list[Fact]:
     if operator and not context.optimise and all(each.dtype is not None and each.shape is not None for each in given):
         _fill_ranks(node, operator, inputs, results)
 
-    if all(each.constant is not None for each in given) and _may_fold(node, call, given, results):
+    is_constant = all(each.constant is not None for each in given)
+    if is_constant and not stays_packed(node, context) and _may_fold(node, call, given, results):
         with contextlib.suppress(NotImplementedError, Error):  # What fails here fails with its message when it runs.
             arrays = numpy_function(node, context.max_bytes)(*(each and each.constant for each in inputs))
             if all(isinstance(array, np.ndarray | np.generic) for array in arrays):

@@ -19,6 +19,7 @@ from inferloom.passes.base import DEFINES_SIZES, UNDECIDED, Context, Draft, grap
 from inferloom.passes.matching import is_free, is_plain
 
 _END = 2**63 - 1
+_WORTH_IT = ("MatMul", "BlockMatMul", "Attention")
 
 
 class Row(NamedTuple):
@@ -41,7 +42,7 @@ def narrow_rows(graph: ir.Graph, context: Context) -> None:
             wanted |= {(node, slot): row._replace(axis=axis) for slot, axis in axes.items()}
         elif row := _picked(node):
             wanted[node, 0] = row
-    if not any(value.producer().op_type in ("MatMul", "Attention") for value in narrowed):  # type: ignore[union-attr]
+    if not any(value.producer().op_type in _WORTH_IT for value in narrowed):  # type: ignore[union-attr]
         return
 
     for value, row in narrowed.items():
@@ -105,15 +106,18 @@ def _input_axes(node: ir.Node, axis: int) -> dict[int, int] | None:
         )
         return next(({0: each} for each in same), None)
 
+    if call.name == f"{INTERNAL}.BlockMatMul":
+        return {0: axis} if axis < len(shape) - 1 else None
     if operator.shapes is broadcast_shapes:
         slots: Any = range(len(inputs))
-    elif call.name in ("LayerNormalization", "Softmax", "LogSoftmax"):
-        mixed = (layer_axes if call.name == "LayerNormalization" else softmax_axes)(call, inputs[0])
+    elif call.name in ("LayerNormalization", "RMSNormalization", "Softmax", "LogSoftmax"):
+        mixed = (layer_axes if call.name.endswith("Normalization") else softmax_axes)(call, inputs[0])
         slots = None if axis in mixed else range(len(inputs))
     elif call.name == "MatMul":
         slots = [0] if len(inputs[1].shape) == 2 and axis < len(shape) - 1 else None
     else:
-        slots = (0, 3)[: len(inputs) - 2] if call.name == f"{INTERNAL}.Attention" and axis == len(shape) - 2 else None
+        is_query = call.name == f"{INTERNAL}.Attention" and axis == len(shape) - 2
+        slots = (0, *range(3, len(inputs))) if is_query else None
     if slots is None:
         return None
     own = {slot: axis - len(shape) + len(inputs[slot].shape) for slot in slots if inputs[slot] is not None}

@@ -10,11 +10,9 @@ from inferloom.graph import sizes
 from inferloom.graph.facts import fact, shape_of
 from inferloom.ops.base import INTERNAL, Call
 from inferloom.ops.normalisation import softmax_axes
+from inferloom.ops.products import LARGEST_HEAD
 from inferloom.passes.base import Context, fusing_rule, replace
 from inferloom.passes.matching import made_by, number, operands, unscale
-
-# A kernel keeps a block of keys and values in a worker's own memory.
-LARGEST_HEAD = 512
 
 
 @fusing_rule("MatMul")

@@ -14,6 +14,7 @@ from inferloom.graph.facts import fact, symbols_in
 from inferloom.graph.layers import all_graphs, label, layers_of, subgraphs
 from inferloom.graph.sizes import Atom
 from inferloom.ops.base import qualified_name
+from inferloom.ops.contrib.base import CONTRIB
 from inferloom.passes.branches import is_control_flow
 from inferloom.passes.compile_bodies import BODIES
 from inferloom.passes.fold_sizes import holds_sizes
@@ -92,6 +93,12 @@ class Preferences(Sequence[Backend]):
             if backend.refusal(node) is None:
                 break
         return False
+
+    def expands(self, node: ir.Node) -> bool:
+        """One of ONNX Runtime's operators stays whole for a back end that is preferred and knows it."""
+        return qualified_name(node) not in CONTRIB or not any(
+            each.advise(node) for each in self.candidates(node)[0][:1]
+        )
 
     def candidates(self, node: ir.Node) -> tuple[list[Backend], bool]:
         """The back ends to try for a node, and whether it is pinned."""

@@ -44,6 +44,7 @@ def context_for(
     )
     context.disabled_rules, context.apart = backends.disabled_rules, backends.apart
     context.unfit, context.advisers = backends.unfit, [backend.advise for backend in backends]
+    context.may_fuse, context.expands = optimise, backends.expands
     if optimise:
         context.compiles_into_stage, context.compiles_parts = backends.compiles_into_stage, backends.compiles_parts
     if example is None:

@@ -1,16 +1,17 @@
 """Flash attention. Scores exist only for a few queries and one block of keys at a time.
 
 for each block of one head's queries            bands of queries are shared out between tasks
-    for each block of keys
+    for each block of keys that some of them see
         pack the keys, transposed, and the values
-        for each band of queries
+        for each band of queries that sees some of those
             scores = queries . keys, scaled and masked
             weights = exp(scores - the row's largest score so far)
             sums = sums, rescaled if that grew, + weights . values
     the epilogue on sums / total weight, and the store
 
 The maxima and totals of a band's queries come from one reduction that transposes as it goes, and not from a slow one
-across the lanes for each query.
+across the lanes for each query. Heads that share their keys count as one, with the queries of them all. Blocks of keys
+start at fixed places, so a query has the same bits whichever others are computed with it.
 """
 
 import math
@@ -48,6 +49,12 @@ class _Attention(Generator):
         *self._batch, self._queries, self._channels = shape
         self._tiles = Tiles(target, FLOAT32)
         self._query, self._lanes, self._vector = len(self._batch), self._tiles.lanes, F32.by(self._tiles.lanes)
+        self._heads, self._rows = dict(enumerate(self._batch)), {self._query: self._queries}
+        if self._batch and self._query - 1 not in self._core.k.axes | self._core.v.axes:
+            self._rows |= [self._heads.popitem()]
+            self._queries = sizes.product(self._rows.values())
+        # With bounds, any number of keys may be left.
+        self._extent = sizes.symbol() if self._core.bounds else self._core.keys
         # Pairs of bfloat16 are moved and multiplied as words.
         self._in_words = self._core.q.buffer.dtype != FLOAT32 and self._core.depth % 2 == 0
         self._score_tiles = Tiles(target, WORD, Method.BF16) if self._in_words else self._tiles
@@ -66,6 +73,7 @@ class _Attention(Generator):
         )
         self._largest, self._totals, self._bases, self._factors = (self.scratch(_QUERIES, FLOAT32) for _ in range(4))
         self._query_rows, self._score_rows = self.scratch(_QUERIES, INDEX), self.scratch(_BAND, INDEX)
+        self._firsts, self._ends = (self.scratch(_QUERIES // _BAND, INDEX) for _ in range(2))
 
     def write(self) -> Kernel:
         code, core = self.code, self._core
@@ -75,11 +83,11 @@ class _Attention(Generator):
         for request, low, high in self.spans(*self.share(self.units)):
             queries = request.size(self._queries)
             for head, first, last in self.runs(low, high, divide_up(queries, _BAND)):
-                place = Place(code, request, self._lanes).located(head, dict(enumerate(self._batch)))
+                place = Place(code, request, self._lanes).located(head, self._heads)
                 stop = code.minimum(last * _BAND, queries)
                 for start in code.range(first * _BAND, stop, _QUERIES):
                     self._attend(request, place, start, code.minimum(stop - start, _QUERIES))
-        heads = sizes.product(self._batch)
+        heads = sizes.product(self._heads.values())
         work = (
             heads * (self._queries + _BAND) * (core.keys + self._lanes) * (core.depth + self._channels + _SOFTMAX_WORK)
         )
@@ -89,31 +97,52 @@ class _Attention(Generator):
         code, core, keys = self.code, self._core, self.code.value(request.size(self._core.keys))
         for row in code.range(0, count):
             self._query_rows.at(row).store(packed := self._packed.at(row * self._depth, F32))
-            self._copy(head.at({self._query: start + row}), core.q, self._steps, self._in_words, packed)
+            self._copy(head.located(start + row, self._rows), core.q, self._steps, self._in_words, packed)
         for row in code.range(0, count, self._lanes):
             self._largest.at(row, F32).store(code.value(-math.inf, self._vector))
             self._totals.at(row, F32).store(code.value(0, self._vector))
-        for first_key in code.range(0, keys, _KEYS):
-            length = code.minimum(keys - first_key, _KEYS)
+        low, high = self._bounds(head, start, count) if core.bounds else (code.value(0), keys)
+        for first_key in code.range(low - low % _KEYS, high, _KEYS):
+            length = code.minimum(high - first_key, _KEYS)
             self._pack_keys(head, first_key, length)
             for key in code.range(0, length):
                 values = self._values.at(key * self._width, F32)
                 self._copy(head.at({core.key: first_key + key}), core.v, self._channels, False, values)
             for row in code.range(0, count, _BAND):
-                height = code.minimum(count - row, _BAND)
-                self._score(request, row, height, length)
-                self._weigh(head, start, row, height, first_key, length)
-                self._gather(request, row, height, length, first_key > 0)
+                height, seen = code.minimum(count - row, _BAND), length
+                if core.bounds:
+                    first, end = (each.at(row // _BAND).load() - first_key for each in (self._firsts, self._ends))
+                    seen = code.select(first < length, code.minimum(end, length), 0)
+                with code.when(seen > 0):
+                    self._score(request, row, height, seen)
+                    self._weigh(head, start, row, height, first_key, seen)
+                    self._gather(request, row, height, seen, first_key > 0)
 
         channel, destination = self._query + 1, load(self._launch.target)
         for row in code.range(0, count):
             total = self._totals.at(row, F32).load(F32)
-            is_zero = ~(total > 0.0) if core.zero_nan else keys.equals(0)
+            is_zero = ~(total > 0.0) if core.zero_nan else total.equals(0.0) if core.zero_empty else keys.equals(0)
             inverse = 1.0 / total
-            for piece in head.at({self._query: start + row}).vectors(channel, 0, self._channels, self._channels):
+            for piece in head.located(start + row, self._rows).vectors(channel, 0, self._channels, self._channels):
                 sums = self._sums.at(row * self._width + piece.position[channel], F32).load(self._vector)
                 result = code.select(is_zero, 0.0, sums * inverse)
                 piece.at({}, {core.result: result}).store(destination, self._launch.term)
+
+    def _bounds(self, head: Place, start: Value, count: Value) -> tuple[Value, Value]:
+        """Of the keys that any of the queries sees. Each band's are noted, and its sums cleared."""
+        code, bounds = self.code, self._core.bounds or ()
+        low, high = code.variable(2**62), code.variable(0)
+        for band in code.range(0, count, _BAND):
+            first, end = code.variable(2**62), code.variable(0)
+            for row in code.range(band, code.minimum(band + _BAND, count)):
+                own_first, own_end = map(head.located(start + row, self._rows).value, bounds)
+                first.value, end.value = code.minimum(first.value, own_first), code.maximum(end.value, own_end)
+            self._firsts.at(band // _BAND).store(first.value)
+            self._ends.at(band // _BAND).store(end.value)
+            low.value, high.value = code.minimum(low.value, first.value), code.maximum(high.value, end.value)
+        for index in code.range(0, count * self._width, self._lanes):
+            self._sums.at(index, F32).store(code.value(0, self._vector))
+        return low.value, high.value
 
     def _read(self, row: Value, access: Load, piece: Place, in_words: bool) -> Value:
         """One vector of a row. The same part of the next head usually follows the row, and is sent for."""
@@ -157,10 +186,12 @@ class _Attention(Generator):
         code, core, vector, lanes = self.code, self._core, self._vector, self._lanes
         for each in code.range(0, height):
             top = code.variable(-math.inf, vector)
-            for piece in head.at({self._query: start + row + each}).vectors(core.key, 0, length, core.keys):
+            query = head.located(start + row + each, self._rows)
+            query.hoist(core.score, [core.key])
+            for piece in query.vectors(core.key, 0, length, self._extent):
                 key = piece.position[core.key]
-                score = (home := self._scores.at(each * _SCORE_STEP + key, F32)).load(vector) * core.scale
-                score = score + piece.at({core.key: first_key + key}).value(core.mask) if core.mask else score
+                product = (home := self._scores.at(each * _SCORE_STEP + key, F32)).load(vector)
+                score = piece.at({core.key: first_key + key}, {core.product: product}).value(core.score)
                 score = score if piece.mask is None else code.select(piece.mask, score, -math.inf)
                 home.store(score)
                 top.value = code.maximum(top.value, score)

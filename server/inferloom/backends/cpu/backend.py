@@ -15,12 +15,12 @@ from inferloom.backends.base import Backend, Progress, Settings, Stage, Step
 from inferloom.backends.cache import KernelCache, release_digest
 from inferloom.backends.cpu.abi import ENTRY, Kernel
 from inferloom.backends.cpu.attention import attention_kernel
+from inferloom.backends.cpu.block_microkernels import Microkernels
 from inferloom.backends.cpu.compiler import Library, cached_object, compile_object, toolchain
 from inferloom.backends.cpu.jumps import TARGET, jump_kernel, kept_through
 from inferloom.backends.cpu.loops import loop_kernel, sweep_kernel
 from inferloom.backends.cpu.memory import Memory, Weights
 from inferloom.backends.cpu.methods import BFLOAT16, product_kernels
-from inferloom.backends.cpu.microkernels import Tiles
 from inferloom.backends.cpu.overwriting import overwritten
 from inferloom.backends.cpu.pool import the_pool
 from inferloom.backends.cpu.recurrence import recurrent_kernel
@@ -39,8 +39,8 @@ _log = logging.getLogger(__name__)
 
 # Operations and bytes that take a few microseconds.
 _SLIGHT_WORK = 2**19
-# Tiles serve every network, so they stay loaded: for each set, its code and the table of its functions.
-_loaded_tiles: dict[Tiles, tuple[Library, View]] = {}
+# Microkernels serve every network, so they stay loaded: for each set, its code and the table of its functions.
+_loaded_tiles: dict[Microkernels, tuple[Library, View]] = {}
 
 
 class CpuBackend(Backend):
@@ -76,7 +76,7 @@ class CpuBackend(Backend):
         return lowering.refusal(node)
 
     def compile(self, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], progress: Progress) -> Stage:
-        program = lowering.lower(nodes, outputs, self._operand_type)
+        program = lowering.lower(nodes, outputs, self._operand_type, keep=self._weights.get)
         compiled = Compiled(replace(program, launches=[]))
         target = self._target.narrowed() if self._target.throttles and _is_slight(program) else self._target
         rows: list[list[Argument | Check]] = []
@@ -122,7 +122,7 @@ class CpuBackend(Backend):
             loaded |= dict.fromkeys(missing, self._load([compiled.objects[name] for name in missing]))
             self._loaded.update(loaded)
         rows = [
-            [self._tile_table(each) if isinstance(each, Tiles) else each for each in call.row]
+            [self._tile_table(each) if isinstance(each, Microkernels) else each for each in call.row]
             for call in compiled.calls
         ]
         for buffer in {each.buffer for call in compiled.calls for each in call.row if isinstance(each, Address)}:
@@ -156,7 +156,7 @@ class CpuBackend(Backend):
     def _operand_type(self, dtype: np.dtype) -> np.dtype:
         return BFLOAT16 if self._is_reduced and dtype == FLOAT32 else working_type(dtype)
 
-    def _tile_table(self, tiles: Tiles) -> Address:
+    def _tile_table(self, tiles: Microkernels) -> Address:
         if tiles not in _loaded_tiles:
             # Writing their source takes longer than all else in a small load, so they are not found by it.
             recipe = f"{release_digest()} {toolchain(self._target)} {tiles}"
@@ -176,15 +176,17 @@ def _is_slight(program: Program) -> bool:
     return is_small or all(isinstance(launch.term, Load) and not launch.term.parts for launch in launches)
 
 
-def _moved(argument: Argument | Check | Tiles, places: Mapping[Buffer, Buffer]) -> Argument | Check | Tiles:
+def _moved(
+    argument: Argument | Check | Microkernels, places: Mapping[Buffer, Buffer]
+) -> Argument | Check | Microkernels:
     if isinstance(argument, Address) and argument.buffer in places:
         return Address(places[argument.buffer], argument.offset)
     return argument
 
 
-def _portable(argument: Argument | Check) -> Argument | Check | Tiles:
+def _portable(argument: Argument | Check) -> Argument | Check | Microkernels:
     """The argument without what belongs to this process, or to the kernel's making."""
-    if isinstance(argument, Address) and isinstance(argument.buffer.key, Tiles):
+    if isinstance(argument, Address) and isinstance(argument.buffer.key, Microkernels):
         return argument.buffer.key
     if isinstance(argument, Check):
         return Check(Constant(True, BOOL), argument.layer, argument.message, kind=argument.kind)

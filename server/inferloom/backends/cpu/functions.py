@@ -216,6 +216,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "at_most": operator.le,
     "equal": Value.equals,
     "both": operator.and_,
+    "shift_right": operator.rshift,
     "either": operator.or_,
     "where": lambda condition, a, b: condition.function.select(condition, a, b),
     "round": _intrinsic("rint"),

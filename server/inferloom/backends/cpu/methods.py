@@ -9,6 +9,8 @@ import ml_dtypes
 import numpy as np
 
 from inferloom.backends.cpu.abi import Kernel
+from inferloom.backends.cpu.block_microkernels import Microkernels
+from inferloom.backends.cpu.block_products import block_product_kernel
 from inferloom.backends.cpu.blocks import Multiplication
 from inferloom.backends.cpu.loops import loop_kernel
 from inferloom.backends.cpu.memory import Weights
@@ -20,19 +22,24 @@ from inferloom.backends.cpu.target import Target
 from inferloom.backends.cpu.winograd import patch_size, transformed_filters, winograd_kernel
 from inferloom.backends.lowering.binding import Address
 from inferloom.backends.lowering.launches import Launch, Product
-from inferloom.backends.lowering.terms import INT32, Accumulator, Load, Term, load, substituted
+from inferloom.backends.lowering.terms import FLOAT32, INT32, Accumulator, Load, Term, load, substituted
 from inferloom.backends.lowering.views import Buffer, View
 
 BFLOAT16, _INT16, _UINT8 = np.dtype(ml_dtypes.bfloat16), np.dtype(np.int16), np.dtype(np.uint8)
 
 
 def product_kernels(
-    launch: Launch, target: Target, weights: Weights, table: Callable[[Tiles], Address]
+    launch: Launch, target: Target, weights: Weights, table: Callable[[Microkernels], Address]
 ) -> Iterator[Kernel]:
     """The last one stores the launch's target. `table` gives the addresses of a set of tiles."""
     product = launch.core
     assert isinstance(product, Product)
     choice = _Choice(launch, product, target, weights)
+    if product.blocks:
+        launch = choice.in_float32()
+        yield from choice.kernels_before()
+        yield block_product_kernel(launch, target, table)
+        return
     if m := patch_size(product):
         tiles, depth = Tiles.streaming(target, product.b.dtype), (m + 2) ** 2 * _static(product.depth)
         panels = packed_weights(weights, product, tiles, depth, lambda: transformed_filters(product, m), m)
@@ -45,11 +52,7 @@ def product_kernels(
         given = pairing[1]
     else:
         given = choice.of_floats() if product.zero_points is None else choice.of_integers(*product.zero_points)
-    for each in choice.before:
-        if 0 not in each.target.shape:
-            kernel = loop_kernel(each, target)
-            kernel.cost = each.cost
-            yield kernel
+    yield from choice.kernels_before()
     yield product_kernel(given, table(given.tiles))
 
 
@@ -70,6 +73,16 @@ class _Choice:
         self._groups, self._taps = product.b.shape[product.batch_rank], math.prod(product.taps.values())
         # Launches that must run first.
         self.before: list[Launch] = []
+
+    def kernels_before(self) -> Iterator[Kernel]:
+        for each in self.before:
+            if 0 not in each.target.shape:
+                kernel = loop_kernel(each, self._target)
+                kernel.cost = each.cost
+                yield kernel
+
+    def in_float32(self) -> Launch:
+        return replace(self._launch, core=replace(self._product, a=self._converted(FLOAT32, lambda x: x)))
 
     def zeros(self, dtype: np.dtype) -> Address:
         is_read = self._product.a.guard or self._product.image

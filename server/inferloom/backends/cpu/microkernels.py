@@ -15,7 +15,7 @@ no unfolded copy. Each result is one chain of operations in the order of the dep
 
 import enum
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 
@@ -196,22 +196,43 @@ class _Tile:
         code, method, bits = self._code, self._tiles.method, self._tiles.target.vector_bits
         result: Value
         if method is Method.INT8 and not self._tiles.target.multiplies_bytes:
-            shorts = Type("i", 16, 2 * total.type.lanes)
-            pairs = code.call(f"llvm.x86.{_MULTIPLY_INT8[bits]}", shorts, a.viewed(BYTE), b.viewed(BYTE))
-            result = total + code.call(f"llvm.x86.{_MULTIPLY_INT16[bits]}", total.type, pairs, code.value(1, shorts))
+            pairs = multiply_bytes(a, b)
+            result = total + multiply_shorts(pairs, code.value(1, pairs.type))
         elif method is Method.INT8:
-            result = code.call(f"llvm.x86.avx512.vpdpbusd.{bits}", total.type, total, a.viewed(BYTE), b.viewed(BYTE))
+            result = dot_bytes(total, a, b)
         elif method is Method.BF16:
             result = code.call(f"llvm.x86.avx512bf16.dpbf16ps.{bits}", total.type, total, a, b)
         elif method is Method.INT16:
-            halves = (each.viewed(Type("i", 16)) for each in (a, b))
-            result = total + code.call(f"llvm.x86.{_MULTIPLY_INT16[bits]}", total.type, *halves)
+            result = total + multiply_shorts(a, b)
         else:
             result = code.multiply_add(a, b, total) if total.type.kind == "f" else total + a * b
         return result
 
 
-def row_tiles(kind: Tiles, count: Value) -> Iterator[tuple[Value, Value]]:
+def multiply_bytes(unsigned: Value, signed: Value) -> Value:
+    """The sums of neighbouring products, saturated to 16 bits. This and the next two are x86's."""
+    bits = signed.type.bits * signed.type.lanes
+    name, shorts = f"llvm.x86.{_MULTIPLY_INT8[bits]}", Type("i", 16, bits // 16)
+    return cast(Value, signed.function.call(name, shorts, unsigned.viewed(BYTE), signed.viewed(BYTE)))
+
+
+def multiply_shorts(a: Value, b: Value) -> Value:
+    bits, halves = a.type.bits * a.type.lanes, [each.viewed(Type("i", 16)) for each in (a, b)]
+    return cast(Value, a.function.call(f"llvm.x86.{_MULTIPLY_INT16[bits]}", I32.by(bits // 32), *halves))
+
+
+def dot_bytes(total: Value, unsigned: Value, signed: Value) -> Value:
+    """VNNI: adds four products to each lane."""
+    name = f"llvm.x86.avx512.vpdpbusd.{32 * total.type.lanes}"
+    return cast(Value, total.function.call(name, total.type, total, unsigned.viewed(BYTE), signed.viewed(BYTE)))
+
+
+class _HasRows(Protocol):
+    @property
+    def rows(self) -> int: ...
+
+
+def row_tiles(kind: _HasRows, count: Value) -> Iterator[tuple[Value, Value]]:
     """`count` > 0 rows as (first, height) of the fewest tiles, as equal as can be, since a low tile is slow."""
     code, tiles = count.function, divide_up(count, kind.rows)
     low, taller = count // tiles, count % tiles

@@ -10,9 +10,9 @@ import numpy as np
 
 from inferloom.backends.base import Cancellation, Frame, Shortcut, Stage, Step, Timing
 from inferloom.backends.cpu.abi import SCRATCH_BYTES, Row
+from inferloom.backends.cpu.block_microkernels import Microkernels
 from inferloom.backends.cpu.compiler import Library
 from inferloom.backends.cpu.memory import Memory, address_of
-from inferloom.backends.cpu.microkernels import Tiles
 from inferloom.backends.cpu.pool import Pool
 from inferloom.backends.lowering import Program
 from inferloom.backends.lowering.binding import Argument
@@ -31,7 +31,7 @@ _BRIEF_WORK = 10_000_000
 class CompiledStep(NamedTuple):
     kernel: str
     # A set of tiles stands for the address of their table.
-    row: list[Argument | Check | Tiles]
+    row: list[Argument | Check | Microkernels]
     cost: tuple[Size, Size]
 
 

@@ -9,12 +9,11 @@ from inferloom.backends.cuda.elements import (
     is_aligned,
     kernel_row,
     lanes_along,
-    literal,
     new_arguments,
 )
 from inferloom.backends.cuda.kernels import Family, Kernel, Unit, Variant, kernel_code, most_shared_bytes
 from inferloom.backends.lowering.launches import Attention, Launch, Product
-from inferloom.backends.lowering.terms import FLOAT32, Accumulator, Load, Reduce, Term, apply, load, where
+from inferloom.backends.lowering.terms import FLOAT32, Load, Reduce, Term, apply, load, where
 from inferloom.backends.lowering.views import View
 from inferloom.graph import sizes
 from inferloom.graph.sizes import Shape
@@ -50,6 +49,8 @@ def attention_kernel(launch: Launch, core: Attention, family: Family, architectu
         DEPTH=core.depth,
         CHANNELS=channels,
         ZERO_NAN=core.zero_nan,
+        ZERO_EMPTY=core.zero_empty,
+        IS_BOUNDED=core.bounds is not None,
         LANES=lanes,
     )
     for name, count in (("queries", queries), ("keys", core.keys)):
@@ -59,8 +60,11 @@ def attention_kernel(launch: Launch, core: Attention, family: Family, architectu
         with step.method("const Operand*", name, "word row") as place:
             place.body.add(f"return {place.at({axis: 'row'}).address(rows)};")
     with step.method("float", "score", "word query", "word key", "float product") as place:
-        mask = f" + {place.at({query: 'query', core.key: 'key'}).value(core.mask)}" if core.mask else ""
-        place.body.add(f"return product * {literal(core.scale, FLOAT32)}{mask};")
+        score = place.at({query: "query", core.key: "key"}, {core.product: "product"}).value(core.score)
+        place.body.add(f"return {score};")
+    for name, bound in zip(("first_key", "end_key"), core.bounds or (), strict=False):
+        with step.method("word", name, "word query") as place:
+            place.body.add(f"return {place.at({query: 'query'}).value(bound)};")
     with step.method("void", "store", "word query", "word channel", "const float* results") as place:
         given: Any = {core.result: "results[lane]" if lanes > 1 else "results[0]"}
         place.at({query: "query", query + 1: "channel"}, given, lanes).store(destination, launch.term)
@@ -84,19 +88,20 @@ def unfused_attention(launch: Launch, core: Attention) -> list[Launch]:
 
     # The axis of one element puts the keys on the axis that the mask follows.
     scores, weights = (View.dense(each, (*batch, queries, 1, core.keys)) for each in (FLOAT32, core.v.buffer.dtype))
-    product = Accumulator(FLOAT32, axes=range(key + 1))
     keys = matrices(core.k, (core.depth, core.keys), (1, core.k.strides.get(key, 0)))
-    score = product * core.scale + core.mask if core.mask else product * core.scale
 
     along, other = {key + 1: core.keys}, load(scores, [*range(key), key + 1])
     top = Reduce("maximum", float("-inf"), along, other)
     weight: Term = apply("exp", load(scores) - top) / Reduce("add", 0, along, apply("exp", other - top))
     weight = where(weight.equals(weight), weight, 0) if core.zero_nan else weight
+    weight = where(top.equals(float("-inf")), 0, weight) if core.zero_empty else weight
 
     values = matrices(core.v, (core.keys, channels), (core.v.strides.get(key, 0), 1))
     rows = load(weights, [*range(key), None])
     return [
-        Launch(launch.layers, "scores", scores, score, Product(product, core.q, {}, core.depth, keys, query, key)),
+        Launch(
+            launch.layers, "scores", scores, core.score, Product(core.product, core.q, {}, core.depth, keys, query, key)
+        ),
         Launch(launch.layers, "Softmax", weights, weight),
         replace(launch, core=Product(core.result, rows, {}, core.keys, values, query, query + 1)),
     ]

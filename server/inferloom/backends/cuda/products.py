@@ -2,7 +2,8 @@
 
 B is packed as [*batch, group, column, tap, depth], in the type of A, with each tap starting at a multiple of 16 bytes.
 Weights are packed once. Anything else is packed by a launch of its own on every run. Quantised integers are packed as
-int16, less their zero points, and have only the plain loop.
+int16, less their zero points, and have only the plain loop. Block-quantised weights keep their own layout, and are
+turned into numbers on their way into shared memory.
 """
 
 import functools
@@ -27,7 +28,9 @@ from inferloom.backends.cuda.tiles import Problem, tiles_for
 from inferloom.backends.lowering.launches import Launch, Product
 from inferloom.backends.lowering.stage import Arguments
 from inferloom.backends.lowering.terms import (
+    INDEX,
     Apply,
+    Constant,
     Load,
     Position,
     Reduce,
@@ -69,6 +72,8 @@ def packed(launch: Launch, product: Product) -> tuple[View, Launch | None]:
     columns, summed, chunk = source.shape[: lead + 1], source.shape[lead + 1 :], 16 // dtype.itemsize
     taps, run = math.prod(product.taps.values()), sizes.ceiling_divide(product.depth, chunk) * chunk
     whole = View.dense(dtype, (*columns, taps, run))
+    if product.blocks:
+        return whole, None
     if not all(each.buffer.constant is not None and each.is_static for each in filter(None, (source, zeros))):
         term = load(source) if zeros is None else load(source).to(dtype) - load(zeros).to(dtype)
         dense: Any = View.dense(dtype, summed).strides
@@ -95,7 +100,10 @@ def plain_product(launch: Launch, product: Product, b: View) -> Launch:
     extents = {**product.taps, k: product.depth}
     steps = dict(zip(extents, View.dense(b.dtype, (*product.taps.values(), run)).strides, strict=True))
     left: Term = Load(a.buffer, a.offset, {**a.strides, k: 1}, shift, a.guard)
-    right = Load(b.buffer, 0, {**_matrix(launch, product, b).strides, column: taps * run, **steps})
+    right: Term = Load(b.buffer, 0, {**_matrix(launch, product, b).strides, column: taps * run, **steps})
+    if blocks := product.blocks:
+        word = Position(k) / blocks.per_word
+        right = blocks.weight(Position(column), word, Position(k) - word * blocks.per_word).to(b.dtype)
     if product.zero_points:
         left = where(a.guard, left.to(product.result.dtype) - product.zero_points[0], 0)
     total = Reduce("add", 0, extents, left * right.to(left.dtype))
@@ -109,7 +117,7 @@ def product_kernel(launch: Launch, product: Product, b: View, family: Family, ar
     row_axes = {axis: size for axis, size in enumerate(shape) if axis != product.column}
     matrices, rows = sizes.product(shape[:batch]), sizes.product(list(row_axes.values())[batch:])
     extents = merged(row_axes, [launch.term, destination, product.a, matrix])
-    is_tall = b.buffer.constant is not None and not batch
+    is_tall = _has_weights(product, b) and not batch
     widest = min(lanes_along(product.column, columns, [launch.term, destination]), 16 // launch.target.dtype.itemsize)
     arguments, variants = new_arguments(), []
     step = functools.cache(
@@ -151,8 +159,9 @@ def _step(
         Sum=value_type(product.result.dtype),
         Results=f"Pack<{STORED_TYPES[launch.target.dtype.name]}, {lanes}>",
         Index="int" if sizes.bounds(taps * run)[1] < 2**30 else "word",
-        HAS_WEIGHTS=b.buffer.constant is not None,
-        IS_TALL=b.buffer.constant is not None and not product.batch_rank,
+        HAS_WEIGHTS=_has_weights(product, b),
+        IS_QUANTISED=product.blocks is not None,
+        IS_TALL=_has_weights(product, b) and not product.batch_rank,
         IS_ALIGNED=(groups == 1 or divides(chunk, product.depth)) and is_aligned(a, chunk, [*extents, *product.taps]),
         TAPS=taps,
         DEPTH_FACTOR=_factor(product.depth),
@@ -169,7 +178,15 @@ def _step(
     with step.method("bool", "is_inside", "unsigned tap") as place:
         place.body.add(f"return {place.located('tap', product.taps).value(a.guard) if a.guard else 'true'};")
     with step.method("const Operand*", "b") as place:
-        place.body.add(f"return {place.address(_matrix(launch, product, b))};")
+        place.body.add(f"return {'nullptr' if product.blocks else place.address(_matrix(launch, product, b))};")
+    if blocks := product.blocks:
+        with step.method(f"Pack<Operand, {chunk}>", "weights", "word column", "word k", is_located=False) as place:
+            # A chunk is a part of one word, or two whole ones.
+            within = Position(1) - Position(1) / blocks.per_word * blocks.per_word + Position(2)
+            more = within / blocks.per_word if chunk > blocks.per_word else Constant(0, INDEX)
+            weight = blocks.weight(Position(0), Position(1) / blocks.per_word + more, within - more * blocks.per_word)
+            bits = place.at({0: "column", 1: "k", 2: "0ll"}, lanes=chunk).bits(weight, b.dtype)
+            place.body.add(f"Pack<Operand, {chunk}> all; EACH_LANE({chunk}) all.at[lane] = {bits};\nreturn all;")
     lane = "[lane]" if lanes > 1 else "[0]"
     with step.method("Results", "results", "word column", "const Sum* sums") as place:
         given: Any = {product.result: f"sums{lane}"}
@@ -178,6 +195,10 @@ def _step(
     with step.method("void", "store", "word column", "const Results all") as place:
         place.at({product.column: "column"}, lanes=lanes).write(load(launch.target), f"all.at{lane}")
     return str(step)
+
+
+def _has_weights(product: Product, b: View) -> bool:
+    return b.buffer.constant is not None or product.blocks is not None
 
 
 def _factor(size: Size) -> int:

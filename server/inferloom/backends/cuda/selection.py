@@ -23,7 +23,7 @@ def refusal(launch: object) -> str | None:
         return supplied_refusal(core)
     if core is not None and type(core) not in (Product, Attention):
         return f"it has no kernel for {type(core).__name__}"
-    inner = [core.a] if isinstance(core, Product) else [core.mask] if isinstance(core, Attention) and core.mask else []
+    inner = [core.a] if isinstance(core, Product) else [core.score] if isinstance(core, Attention) else []
     return unrendered([launch.term, *inner])
 
 

@@ -103,5 +103,7 @@ def _attention(dtype: np.dtype, random: Callable[..., View]) -> Launch:
     queries, keys, depth = 20, 70, 24
     result = Accumulator(working_type(dtype), axes=(0, 1))
     q, k, v = (load(random(dtype, rows, depth), [axis, None]) for rows, axis in ((queries, 0), (keys, 2), (keys, 2)))
-    core = Attention(result, q, k, v, load(random(result.dtype, queries, keys), [0, 2]), 2, keys, depth, 0.25, False)
+    product = Accumulator(result.dtype, axes=range(3))
+    score = product * 0.25 + load(random(result.dtype, queries, keys), [0, 2])
+    core = Attention(result, q, k, v, product, score, 2, keys, depth)
     return Launch((), "trial", View.dense(result.dtype, (queries, depth)), result, core)

@@ -1,6 +1,8 @@
 """Turns a run of nodes into launches that any compiling back end can render. Importing this registers the lowerings."""
 
 from inferloom.backends.lowering import (
+    blocks,
+    caches,
     contractions,
     detection,
     integer_products,
@@ -21,6 +23,8 @@ from inferloom.backends.lowering.program import Program, lower, refusal
 
 __all__ = [
     "Program",
+    "blocks",
+    "caches",
     "contractions",
     "detection",
     "integer_products",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -39,10 +39,20 @@ class Formula(NamedTuple):
     core: Product | Attention | None = None
 
 
+# Gives the packed weights that a key stands for, of a shape and a type. If it has none, a function fills new zeros.
+Keep = Callable[[Hashable, Sequence[int], np.dtype, Callable[[np.ndarray], None]], np.ndarray]
+
+
+def keep_anew(key: Hashable, shape: Sequence[int], dtype: np.dtype, fill: Callable[[np.ndarray], None]) -> np.ndarray:
+    fill(array := np.zeros(shape, dtype))
+    return array
+
+
 class Builder(Protocol):
     alignment: int
     # Whether the result being lowered leaves the stage, and so is stored in C order whatever would suit it.
     is_leaving: bool
+    keep: Keep
 
     def view(self, value: ir.Value) -> View: ...
 
@@ -68,7 +78,7 @@ class Site:
         self.stored_type, self.operand_type = builder.stored_type(node.outputs[0]), builder.operand_type(node)
         self.store, self.sweep, self.alignment = builder.store, builder.sweep, builder.alignment
         self.is_leaving = builder.is_leaving
-        self._node, self._builder = node, builder
+        self.keep, self._node, self._builder = builder.keep, node, builder
 
     def has(self, slot: int) -> bool:
         return slot < len(self.inputs) and self.inputs[slot] is not None

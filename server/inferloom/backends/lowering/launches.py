@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from inferloom.backends.lowering.terms import Accumulator, Load, Term, walk
+from inferloom.backends.lowering.terms import FLOAT32, INDEX, INT32, Accumulator, Load, SizeOf, Term, apply, load, walk
 from inferloom.backends.lowering.views import Buffer, View
 from inferloom.graph import sizes
 from inferloom.graph.sizes import Size
@@ -14,6 +14,45 @@ from inferloom.ops.windows import Slide
 
 # In elements of 32 bits or more.
 WIDEST_VECTOR = 16
+# The lines of block-quantised weights that lie side by side.
+PANEL = 64
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Block-quantised weights, laid out as blocks.py describes."""
+
+    codes: View
+    scales: View
+    # Zero points by block, or else the one that all share.
+    zeros: View | None
+    zero: float
+    codebook: View | None
+    bits: int
+    block: int
+    may_round_activations: bool
+
+    @property
+    def views(self) -> list[View]:
+        return [each for each in (self.codes, self.scales, self.zeros, self.codebook) if each]
+
+    @property
+    def per_word(self) -> int:
+        return 32 // self.bits
+
+    def weight(self, line: Term, word: Term, place: Term) -> Term:
+        """The one at `place` in a line's `word`, in float32."""
+
+        def read(view: View, index: Term) -> Term:
+            panel = line / PANEL
+            return Load(view.buffer, 0, {}, panel * SizeOf(view.strides[0] - PANEL) + index * PANEL + line)
+
+        shift = place * 8 if self.bits == 8 else place * 8 - place / 4 * 28
+        bits = read(self.codes, word)
+        code = (apply("shift_right", bits, shift.to(bits.dtype)) & 2**self.bits - 1).to(INT32)
+        block = word / (self.block // self.per_word)
+        value = load(self.codebook, [None], code.to(INDEX)) if self.codebook else code.to(FLOAT32)
+        return (value - (read(self.zeros, block).to(FLOAT32) if self.zeros else self.zero)) * read(self.scales, block)
 
 
 @dataclass(frozen=True)
@@ -40,24 +79,30 @@ class Product:
     image: tuple[View, Sequence[Slide]] | None = None
     # Whether its operands may not be rounded, whatever precision is asked for.
     is_exact: bool = False
+    # Weights that stay quantised. `b` then has no memory, and only gives their shape.
+    blocks: Blocks | None = None
 
 
 @dataclass(frozen=True)
 class Attention:
-    """result = softmax(scale * q . k + mask) . v, for a target of [*batch, query, channel], in float32."""
+    """result = softmax(score(q . k)) . v, for a target of [*batch, query, channel], in float32."""
 
     result: Accumulator
-    # Each is the first of a row's adjacent elements. Rows of `k` and `v` follow the axis `key`, and so does the mask.
+    # Each is the first of a row's adjacent elements. Rows of `k` and `v` follow the axis `key`, and so does the score.
     q: Load
     k: Load
     v: Load
-    mask: Term | None
+    # The product of a query and a key, and what goes into the softmax: that scaled, capped and masked.
+    product: Accumulator
+    score: Term
     key: int
     keys: Size
     depth: int
-    scale: float
-    # Whether a row whose softmax is NaN gives zeros.
-    zero_nan: bool
+    # Whether a row whose softmax is NaN gives zeros, and whether one whose scores are all minus infinity does.
+    zero_nan: bool = False
+    zero_empty: bool = False
+    # Outside these keys, the first and the one past the last, a query's scores are minus infinity and may be skipped.
+    bounds: tuple[Term, Term] | None = None
 
 
 @dataclass(frozen=True)
@@ -97,7 +142,9 @@ class Launch:
         if isinstance(core, Product):
             roots.append(core.a)
             operations = 2 * count * core.depth * math.prod(core.taps.values())
-            moved += sizes.product(core.b.shape) * core.b.dtype.itemsize
+            moved += sum(
+                sizes.product(b.shape) * b.dtype.itemsize for b in (core.blocks.views if core.blocks else [core.b])
+            )
         elif isinstance(core, Attention):
             roots += [core.q, core.k, core.v]
             operations = 2 * core.keys * (count + sizes.product(self.target.shape[:-1]) * core.depth)

@@ -19,6 +19,7 @@ OperandType = Callable[[np.dtype], np.dtype]
 
 # How many of its first inputs each multiplies.
 _PRODUCTS = {"MatMul": 2, "Gemm": 2, "Conv": 2, "ConvTranspose": 2, f"{INTERNAL}.Attention": 3}
+_PRODUCTS[f"{INTERNAL}.BlockMatMul"] = 1
 # These pass elements on unchanged, so it makes no difference whether rounding comes before or after.
 _MOVERS = {"Concat", "Dropout", "Expand", "Flatten", "Identity", "MaxPool", "Reshape", "Slice", "Split", "Squeeze"}
 _MOVERS |= {"Transpose", "Unsqueeze"}

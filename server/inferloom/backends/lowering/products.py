@@ -1,12 +1,27 @@
 """Lowerings of matrix products and attention."""
 
+import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from inferloom.backends.lowering.base import Formula, Kind, Site, floats_only, lowers
 from inferloom.backends.lowering.launches import Attention, Product
-from inferloom.backends.lowering.terms import FLOAT32, Accumulator, Term, load, working_type
+from inferloom.backends.lowering.terms import (
+    FLOAT32,
+    INDEX,
+    INT32,
+    Accumulator,
+    Constant,
+    Position,
+    SizeOf,
+    Term,
+    apply,
+    load,
+    where,
+    working_type,
+)
 from inferloom.backends.lowering.views import View
 from inferloom.ops.base import INTERNAL, Call
 from inferloom.ops.products import gemm_order
@@ -72,11 +87,20 @@ def _attention(site: Site) -> Formula:
         site.adjacent(view, -1, site.operand_type).broadcast((*batch, *view.shape[-2:]))
         for view in (site.view(0), transposed, site.view(2))
     )
-    mask = load(site.view(3).broadcast((*batch, queries, keys)), [*range(query + 1), key]) if site.has(3) else None
-    result = Accumulator(FLOAT32, axes=range(key))
+    call, product = site.call, Accumulator(FLOAT32, axes=range(key + 1))
+    score: Term = product * call["scale"]
+    score = apply("tanh", score / call["softcap"]) * call["softcap"] if call.get("softcap", 0) > 0 else score
+    if site.has(3):
+        score += load(site.view(3).broadcast((*batch, queries, keys)), [*range(query + 1), key])
+    limits: list[Term] = [Constant(0, INDEX), SizeOf(keys)]
+    for slot in filter(site.has, (4, 5)):
+        limit, place = load(site.view(slot).broadcast((*batch, queries, 1))), Position(key).to(INT32)
+        score = where(place >= limit if slot == 4 else place < limit, score, -math.inf)
+        limits[slot - 4] = apply("minimum", apply("maximum", limit.to(INDEX), 0), SizeOf(keys))
     rows = [load(view, [*range(query), axis, None]) for view, axis in ((q, query), (k, key), (v, key))]
-    core = Attention(
-        result, rows[0], rows[1], rows[2], mask, key, keys, depth, site.call["scale"], bool(site.call["zero_nan"])
-    )
+    result, bounds = Accumulator(FLOAT32, axes=range(key)), (limits[0], limits[1])
+    core = Attention(result, rows[0], rows[1], rows[2], product, score, key, keys, depth)
+    core = replace(core, zero_nan=bool(call["zero_nan"]), zero_empty=bool(call["zero_empty"]))
+    core = replace(core, bounds=bounds) if site.has(4) or site.has(5) else core
     # Laid out like the queries, the heads usually join again with no copy.
     return Formula(result, [*(axis for axis in q.order if axis != key - 1), key - 1], core)

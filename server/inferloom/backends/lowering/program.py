@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from inferloom.backends.lowering.base import LOWERINGS, Formula, Kind, Site
+from inferloom.backends.lowering.base import LOWERINGS, Formula, Keep, Kind, Site, keep_anew
 from inferloom.backends.lowering.control_flow import lower_control_flow
 from inferloom.backends.lowering.launches import Core, Jump, Launch, Product, Store, Sweep
 from inferloom.backends.lowering.precision import OperandType, narrowed, operand_type_of, stays_exact
@@ -88,10 +88,14 @@ def _type_refusal(node: ir.Node) -> str | None:
 
 
 def lower(
-    nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], operand_type: OperandType = working_type, alignment: int = 1
+    nodes: Sequence[ir.Node],
+    outputs: Sequence[ir.Value],
+    operand_type: OperandType = working_type,
+    alignment: int = 1,
+    keep: Keep = keep_anew,
 ) -> Program:
     """Products are fastest on rows that start at multiples of `alignment` bytes."""
-    builder = _Builder(outputs, operand_type, alignment)
+    builder = _Builder(outputs, operand_type, alignment, keep)
     builder.add_all(nodes, outputs)
     return builder.finish(outputs)
 
@@ -136,8 +140,8 @@ def _with_room(value: ir.Value) -> tuple[View, Room]:
 
 
 class _Builder:
-    def __init__(self, outputs: Sequence[ir.Value], operand_type: OperandType, alignment: int) -> None:
-        self.alignment, self._is_exact, self.is_leaving = alignment, False, False
+    def __init__(self, outputs: Sequence[ir.Value], operand_type: OperandType, alignment: int, keep: Keep) -> None:
+        self.alignment, self.keep, self._is_exact, self.is_leaving = alignment, keep, False, False
         self._program = Program()
         self._outputs, self._operand_type = set(outputs), operand_type
         self._narrow: dict[ir.Value, np.dtype] = {}

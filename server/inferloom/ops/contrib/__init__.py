@@ -1,5 +1,5 @@
 """The operators that ONNX Runtime's tools write, most of them in the domain com.microsoft. Importing this adds them."""
 
-from inferloom.ops.contrib import dense, normalisation
+from inferloom.ops.contrib import attention, dense, normalisation, weight_only
 
-__all__ = ["dense", "normalisation"]
+__all__ = ["attention", "dense", "normalisation", "weight_only"]

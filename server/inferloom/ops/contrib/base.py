@@ -47,3 +47,10 @@ def contrib(*op_types: str, domain: str = "com.microsoft") -> Callable[[_Functio
         return function
 
     return register
+
+
+def refuse_unless(**attributes: tuple[Any, Any]) -> None:
+    """Each is what the call has, and the one value that is supported."""
+    for name, (given, supported) in attributes.items():
+        if given != supported:
+            raise NotImplementedError(f"its attribute {name} is {given!r}, and only {supported!r} is supported")

@@ -105,4 +105,5 @@ def _activated(g: Writer, x: Wire, activation: str, parameters: Sequence[float |
         return g.Clip(x, *parameters)
     if activation not in _ACTIVATIONS:
         raise NotImplementedError(f"its activation {activation} is not supported")
-    return g.write(activation, x, **dict(zip(_ACTIVATIONS[activation], parameters, strict=False)))
+    attributes: Any = dict(zip(_ACTIVATIONS[activation], parameters, strict=False))
+    return g.write(activation, x, **attributes)

@@ -17,8 +17,9 @@ from inferloom.graph.marks import LITERAL
 from inferloom.graph.ordering import Ordered
 from inferloom.graph.sizes import Size
 from inferloom.graph.weights import from_numpy, to_numpy
-from inferloom.ops.base import Call
+from inferloom.ops.base import Call, qualified_name
 from inferloom.ops.catalogue import signature_of
+from inferloom.ops.contrib.base import CONTRIB
 from inferloom.ops.mutation import Writes, is_write
 from inferloom.passes.base import Context, apply_passes
 from inferloom_client.arrays import to_array
@@ -47,7 +48,9 @@ def annotate(graph: ir.Graph, context: Context, expands: Callable[[ir.Node], boo
         unread.difference_update(node.inputs)
         return [_written(node)] if is_write(node) else None
 
-    context.complete, context.expands = complete, lambda node: not is_fixed(node) and expands(node)
+    # A symbol may be saved, and ONNX Runtime's operators expand to internal ones.
+    context.complete = complete
+    context.expands = lambda node: not is_fixed(node) and qualified_name(node) not in CONTRIB and expands(node)
     apply_passes(graph, ["infer_shapes"], context)
     for value in graph.inputs:
         if fact(value).dtype is None and guesses:

@@ -31,7 +31,8 @@ template <class Step, int KEYS, int STAGES> struct Attention {
   Shared& shared;
   const Request request;
   const Position head;
-  const word queries, keys, first;
+  // No query of the tile sees a key before `first_key`, or from `keys` on.
+  const word queries, first_key, keys, first;
   const unsigned top = threadIdx.x / 32 * 16, row = top + threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
   const float lowest = viewed<float>(0xFF800000u);
   float sums[1][CHANNELS / 8][4] = {}, largest[2] = {lowest, lowest}, totals[2] = {};
@@ -118,12 +119,12 @@ template <class Step, int KEYS, int STAGES> struct Attention {
   }
 
   DEVICE void compute() {
-    if (keys > 0) {
+    if (first_key < keys) {
       fetch<Step::DEPTH, QUERIES>(Deep{shared.queries}, queries - first, [&](word i) { return Step::q(request, head, first + i); });
-      fetch_keys(0, 0);
+      fetch_keys(0, first_key);
     }
     unsigned stage = 0;
-    _Pragma("unroll 1") for (word start = 0; start < keys; start += KEYS, stage = (stage + 1) % STAGES) {
+    _Pragma("unroll 1") for (word start = first_key; start < keys; start += KEYS, stage = (stage + 1) % STAGES) {
       await_copies<0>();
       __syncthreads();
       if (STAGES == 2 && start + KEYS < keys) fetch_keys(1 - stage, start + KEYS);
@@ -136,7 +137,7 @@ template <class Step, int KEYS, int STAGES> struct Attention {
     UNROLLED for (int half = 0; half < 2; half++) {
       float total = totals[half] + exchange(totals[half], 1);
       total += exchange(total, 2);
-      const bool is_zero = Step::ZERO_NAN ? !(total > 0) : keys == 0;
+      const bool is_zero = Step::ZERO_NAN ? !(total > 0) : Step::ZERO_EMPTY ? total == 0 : keys == 0;
       const float inverse = 1 / total;
       const word query = first + row + 8 * half;
       UNROLLED for (int each = 0; each < CHANNELS / 4; each += Step::LANES) {
@@ -156,7 +157,18 @@ template <class Step, int KEYS, int STAGES> struct Attention {
     for (unsigned_word unit = blockIdx.x; unit < units; unit += gridDim.x) {
       const unsigned_word tiles = divide_up(queries, QUERIES);
       if (unit != blockIdx.x) __syncthreads();
-      Attention{shared_memory<Shared>(), request, Step::locate(request, unit / tiles), queries, keys, word(unit % tiles * QUERIES)}.compute();
+      const Position head = Step::locate(request, unit / tiles);
+      const word first = unit % tiles * QUERIES;
+      word low = 0, high = keys;
+      if constexpr (Step::IS_BOUNDED) {
+        const word one = term::minimum(first + threadIdx.x % 32, queries - 1), other = term::minimum(one + 32, queries - 1);
+        low = term::minimum(Step::first_key(request, head, one), Step::first_key(request, head, other));
+        high = term::maximum(Step::end_key(request, head, one), Step::end_key(request, head, other));
+        low = across<32>(low, [](word a, word b) { return term::minimum(a, b); });
+        high = across<32>(high, [](word a, word b) { return term::maximum(a, b); });
+      }
+      // Blocks of keys start at the same places for every tile, so a query's bits do not depend on its neighbours.
+      Attention{shared_memory<Shared>(), request, head, queries, low / KEYS * KEYS, high, first}.compute();
     }
   }
 };

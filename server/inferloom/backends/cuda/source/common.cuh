@@ -150,6 +150,7 @@ template <class T> DEVICE bool less(T a, T b) { return a < b; }
 template <class T> DEVICE bool at_most(T a, T b) { return a <= b; }
 template <class T> DEVICE bool equal(T a, T b) { return a == b; }
 template <class T> DEVICE T both(T a, T b) { return a & b; }
+template <class T> DEVICE T shift_right(T a, T b) { return a >> b; }
 template <class T> DEVICE T either(T a, T b) { return a | b; }
 template <class T> DEVICE T where(bool condition, T a, T b) { return condition ? a : b; }
 

@@ -114,8 +114,14 @@ struct Product {
     UNROLLED for (int i = 0; i < COLUMNS / LINES; i++) {
       T* target = slab(stage).from(ROWS + i * LINES).at(threadIdx.x / CHUNKS, threadIdx.x % CHUNKS);
       const bool exists = has_column(column + column_at(i * LINES)) && at.exists();
-      fetch_chunk<true, Step::DEPTH_FACTOR % CHUNK<T> == 0>(
-          target, source + column_at(i * LINES) * pitch, exists, at.depth - at.place);
+      if constexpr (Step::IS_QUANTISED) {
+        using Chunk = Pack<T, CHUNK<T>>;
+        const word line = first_column + column + column_at(i * LINES);
+        *reinterpret_cast<Chunk*>(target) = exists ? Step::weights(shared.rows[0].request, line, at.place) : Chunk{};
+      } else {
+        fetch_chunk<true, Step::DEPTH_FACTOR % CHUNK<T> == 0>(
+            target, source + column_at(i * LINES) * pitch, exists, at.depth - at.place);
+      }
     }
   }
 
