@@ -23,25 +23,25 @@ def from_conda_forge(name: str, packages: Sequence[str]) -> Path:
         if not shutil.which("micromamba"):
             raise SystemExit(f"micromamba is needed to install {', '.join(packages)}; see https://mamba.readthedocs.io")
         channel = ("--override-channels", "--channel", "conda-forge")
-        _run("micromamba", "create", "--yes", "--quiet", "--prefix", folder, *channel, *packages)
+        run("micromamba", "create", "--yes", "--quiet", "--prefix", folder, *channel, *packages)
 
-    return _once(name, packages, install)
+    return once(name, packages, install)
 
 
 def from_pypi(name: str, requirements: Sequence[str]) -> Path:
     """A virtual environment."""
+    return once(name, [*requirements, sys.version], lambda folder: make_environment(folder, requirements))
 
-    def install(folder: Path) -> None:
-        venv.create(folder, symlinks=True, with_pip=True)
-        _run(folder / "bin/python", "-m", "pip", "install", "--quiet", *requirements)
 
-    return _once(name, [*requirements, sys.version], install)
+def make_environment(folder: Path, requirements: Sequence[str]) -> None:
+    venv.create(folder, symlinks=True, with_pip=True)
+    run(folder / "bin/python", "-m", "pip", "install", "--quiet", *requirements)
 
 
 def from_npm(name: str, packages: Sequence[str]) -> Path:
     """The folder that holds `node_modules`."""
     quiet = ("--silent", "--no-audit", "--no-fund", "--no-update-notifier")
-    return _once(name, packages, lambda folder: _run("npm", "install", *quiet, "--prefix", folder, *packages))
+    return once(name, packages, lambda folder: run("npm", "install", *quiet, "--prefix", folder, *packages))
 
 
 def from_debian(name: str, version: str) -> Path:
@@ -50,11 +50,11 @@ def from_debian(name: str, version: str) -> Path:
     def install(folder: Path) -> None:
         folder.mkdir()
         if os.geteuid() == 0:
-            _run("apt-get", "update", "--quiet=2")
-        _run("apt-get", "download", "--quiet=2", f"{name}={version}", cwd=folder)
-        _run("dpkg-deb", "--extract", *folder.glob("*.deb"), folder)
+            run("apt-get", "update", "--quiet=2")
+        run("apt-get", "download", "--quiet=2", f"{name}={version}", cwd=folder)
+        run("dpkg-deb", "--extract", *folder.glob("*.deb"), folder)
 
-    return _once(name, [version], install)
+    return once(name, [version], install)
 
 
 def perf_analyzer() -> list[str]:
@@ -62,15 +62,15 @@ def perf_analyzer() -> list[str]:
 
     def install(folder: Path) -> None:
         wheel = ("--no-deps", "--platform", "manylinux_2_38_x86_64", _PERF_ANALYZER)
-        _run(sys.executable, "-m", "pip", "install", "--quiet", "--target", folder, *wheel)
+        run(sys.executable, "-m", "pip", "install", "--quiet", "--target", folder, *wheel)
 
-    program = _once("perf-analyzer", [_PERF_ANALYZER], install) / "perf_analyzer/bin/perf_analyzer"
+    program = once("perf-analyzer", [_PERF_ANALYZER], install) / "perf_analyzer/bin/perf_analyzer"
     root = from_conda_forge("perf-analyzer-libraries", _PERF_ANALYZER_LIBRARIES)
     glibc = root / "x86_64-conda-linux-gnu/sysroot/lib64"
     return [str(glibc / "ld-linux-x86-64.so.2"), "--library-path", f"{glibc}:{root / 'lib'}", str(program)]
 
 
-def _once(name: str, pins: Sequence[str], install: Callable[[Path], None]) -> Path:
+def once(name: str, pins: Sequence[str], install: Callable[[Path], None]) -> Path:
     """Environments cannot be moved into place, so a file marks one that is whole."""
     folder = CACHE / f"{name}-{hashlib.sha256(repr(list(pins)).encode()).hexdigest()[:8]}"
     if not (done := folder / ".installed").exists():
@@ -82,5 +82,5 @@ def _once(name: str, pins: Sequence[str], install: Callable[[Path], None]) -> Pa
     return folder
 
 
-def _run(*words: object, cwd: Path | None = None) -> None:
+def run(*words: object, cwd: Path | None = None) -> None:
     subprocess.run(list(map(str, words)), stdout=sys.__stderr__, check=True, cwd=cwd)

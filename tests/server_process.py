@@ -10,6 +10,7 @@ import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from socket import create_server
 
@@ -18,6 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 INFERLOOM = (sys.executable, "-m", "inferloom")
 
 _READY = re.compile(r"Serving on (?:(unix:\S+)|\S+:(\d+)), with metrics at http://\S+:(\d+)/metrics")
+_HTTP = re.compile(r"Serving HTTP at (https?)://\S+:(\d+)")
 _START_TIMEOUT_SECONDS = 280
 
 
@@ -30,6 +32,15 @@ class Server:
 
     def log(self) -> str:
         return self.log_file.read_text()
+
+    @cached_property
+    def url(self) -> str | None:
+        """None if it serves no HTTP."""
+        return (found := _HTTP.search(self.log())) and f"{found[1]}://127.0.0.1:{found[2]}"
+
+    @property
+    def http_address(self) -> str:
+        return self.url.partition("://")[2]
 
     def samples(self, *prefixes: str) -> list:
         """All, or those whose names start with one of `prefixes`. Parsing takes far longer than the scrape."""
@@ -66,7 +77,7 @@ def serve(
     with tempfile.NamedTemporaryFile(prefix="inferloom-", suffix=".log") as log:
         process = subprocess.Popen(
             [str(word) for word in (*program, "serve", "--port", 0, "--metrics-port", 0, *args)],
-            env=environment(env),
+            env=environment({"INFERLOOM_HTTP_PORT": 0, **(env or {})}),
             cwd=cwd,
             stdin=subprocess.DEVNULL,
             stdout=log,

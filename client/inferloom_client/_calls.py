@@ -3,11 +3,12 @@
 import os
 import random
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import grpc
+import numpy as np
 
 from inferloom_client import _inference
 from inferloom_client._errors import DisconnectedError, InferloomError, invalid_argument
@@ -19,11 +20,13 @@ from inferloom_client.descriptors import Description, TensorDescriptor
 from inferloom_client.layer_messages import write_settings
 from inferloom_client.messages import read_description
 from inferloom_client.v1 import inference_pb2 as messages
+from inferloom_client.v1 import text_pb2
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 0.5
 
 _Result = TypeVar("_Result")
 _Models: TypeAlias = list[ModelInfo]
+_Labels: TypeAlias = list[dict[str, float]]
 _Inputs: TypeAlias = dict[str, TensorDescriptor]
 
 
@@ -63,9 +66,9 @@ class Calls:
     ) -> Call[Description]:
         """Serve `source` as `model`, and describe it.
 
-        A `pathlib.Path` is uploaded, with its external data. A `str` is resolved by the server: a path there, or
-        `hf://org/repo`. `version` defaults to replacing the highest. `progress` is called with (stage, done, total).
-        The rest are as for `inferloom.load`, and `weights` is the path of a checkpoint on the server.
+        A `pathlib.Path` is uploaded, with its external data and text files. A `str` is resolved by the server: a path
+        there, or `hf://org/repo`. `version` defaults to replacing the highest. `progress` is called with
+        (stage, done, total). The rest are as for `inferloom.load`, and `weights` is a checkpoint's path on the server.
         """
         try:
             settings = write_settings(hints, pins, disabled_rules, profiles, weights)
@@ -106,7 +109,14 @@ class Calls:
         """Every version of every model being served, sorted by name and version."""
         reply = messages.ListResponse.FromString((yield from self._ask("List", b"", timeout)))
         return [
-            ModelInfo(info.name, info.version, dict(sorted(info.steps_by_backend.items())), info.loaded)
+            ModelInfo(
+                info.name,
+                info.version,
+                dict(sorted(info.steps_by_backend.items())),
+                info.loaded,
+                info.task or None,
+                info.no_task_reason or None,
+            )
             for info in reply.models
         ]
 
@@ -185,6 +195,70 @@ class Calls:
         except InferloomError as error:
             error.request_id = request.id
             raise
+
+    def embed(
+        self,
+        model: str,
+        texts: Iterable[str],
+        *,
+        dimensions: int | None = None,
+        truncate: bool = True,
+        version: int | None = None,
+        timeout: float | None = 300,
+    ) -> Call[np.ndarray]:
+        """A vector for each text: float32 [len(texts), width], or its first `dimensions` columns.
+
+        A text that is longer than the model takes is cut, or with `truncate=False`, refused.
+        """
+        reply = yield from self._ask_about("Embed", model, texts, truncate, version, timeout, dimensions=dimensions)
+        rows = [each.values[:] for each in reply.embeddings]
+        return np.array(rows, np.float32).reshape(len(rows), reply.dimensions)
+
+    def rerank(
+        self,
+        model: str,
+        query: str,
+        texts: Iterable[str],
+        *,
+        truncate: bool = True,
+        version: int | None = None,
+        timeout: float | None = 300,
+    ) -> Call[np.ndarray]:
+        """How well each text answers `query`, from 0 to 1: float32 [len(texts)], in the order given."""
+        reply = yield from self._ask_about("Rerank", model, texts, truncate, version, timeout, query=query)
+        return np.array(reply.scores[:], np.float32)
+
+    def classify(
+        self,
+        model: str,
+        texts: Iterable[str],
+        *,
+        truncate: bool = True,
+        version: int | None = None,
+        timeout: float | None = 300,
+    ) -> Call[_Labels]:
+        """For each text, the probability of each of the model's labels."""
+        reply = yield from self._ask_about("Classify", model, texts, truncate, version, timeout)
+        return [dict(zip(reply.labels, each.probabilities, strict=True)) for each in reply.classifications]
+
+    def _ask_about(
+        self,
+        method: str,
+        model: str,
+        texts: Iterable[str],
+        truncate: bool,
+        version: int | None,
+        timeout: float | None,
+        **fields: object,
+    ) -> Call[Any]:
+        if isinstance(texts, str | bytes):
+            raise TypeError("texts must be a list of texts, even if there is only one")
+        request_type, reply_type = (getattr(text_pb2, method + side) for side in ("Request", "Response"))
+        try:
+            request = request_type(model=model, version=version, texts=[*texts], truncate=truncate, **fields)
+        except ValueError as error:
+            raise invalid_argument(f"{model}: {error}") from None
+        return reply_type.FromString((yield from self._ask(method, request.SerializeToString(), timeout)))
 
     def _with_inputs(
         self,

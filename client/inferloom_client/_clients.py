@@ -76,6 +76,9 @@ class Client(_Base):
     list = _blocking(Calls.list)
     describe = _blocking(Calls.describe)
     infer = _blocking(Calls.infer)
+    embed = _blocking(Calls.embed)
+    rerank = _blocking(Calls.rerank)
+    classify = _blocking(Calls.classify)
 
     def network(self, model: str, *, version: int | None = None, timeout: float | None = 300) -> RemoteNetwork:
         """A model's layers, weights and sessions, as `inferloom.load` gives them. Needs the manage scope.
@@ -140,6 +143,9 @@ class AsyncClient(_Base):
     list = _awaitable(Calls.list)
     describe = _awaitable(Calls.describe)
     infer = _awaitable(Calls.infer)
+    embed = _awaitable(Calls.embed)
+    rerank = _awaitable(Calls.rerank)
+    classify = _awaitable(Calls.classify)
 
     async def infer_stream(
         self,

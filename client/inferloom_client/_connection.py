@@ -12,7 +12,7 @@ import grpc
 from inferloom_client._errors import DisconnectedError, InferloomError, invalid_argument
 from inferloom_client.codec import GRPC_OPTIONS, RETRY_PUSHBACK
 from inferloom_client.pem import read_pem_files
-from inferloom_client.v1 import graph_pb2, inference_pb2, network_pb2, registry_pb2
+from inferloom_client.v1 import graph_pb2, inference_pb2, network_pb2, registry_pb2, text_pb2
 
 # No two of their methods share a name.
 _SERVICES = [
@@ -20,6 +20,7 @@ _SERVICES = [
     network_pb2.DESCRIPTOR.services_by_name["NetworkService"],
     graph_pb2.DESCRIPTOR.services_by_name["GraphService"],
     registry_pb2.DESCRIPTOR.services_by_name["RegistryService"],
+    text_pb2.DESCRIPTOR.services_by_name["TextService"],
 ]
 _OPTIONS = (
     *GRPC_OPTIONS,

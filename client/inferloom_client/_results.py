@@ -1,7 +1,7 @@
 """What the client's calls return, besides descriptions."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -12,13 +12,16 @@ from inferloom_client.descriptors import TensorDescriptor, signature
 class ModelInfo:
     """One version of a model that is being served, and how many steps of its plan each back end runs.
 
-    One that is not `loaded` will be when it is next used, and has no steps until then.
+    One that is not `loaded` will be when it is next used, and has no steps and no task until then. `task` is
+    "embed", "rerank" or "classify". For a model that takes no text it is None, and `no_task_reason` says why.
     """
 
     name: str
     version: int
     steps_by_backend: dict[str, int]
     loaded: bool = True
+    task: str | None = field(default=None, compare=False)
+    no_task_reason: str | None = field(default=None, compare=False)
 
 
 class InferResult(Mapping[str, np.ndarray]):

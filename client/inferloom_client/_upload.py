@@ -1,12 +1,14 @@
 """Reads a model's files into the messages of an Upload call."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 import grpc
 
 from inferloom_client._errors import InferloomError, invalid_argument
+from inferloom_client.companions import find_companions, folders_of
 from inferloom_client.external_data import external_locations
 from inferloom_client.v1 import inference_pb2
 
@@ -26,8 +28,9 @@ class Upload:
         if model_file.is_dir():
             raise invalid_argument(f"{model}: {model_file} is a folder; upload the ONNX file inside it")
         try:
-            locations = external_locations(model_file)
-            self._files = [model_file, *(_data_file(model_file, str(location)) for location in locations)]
+            data = {str(each): _data_file(model_file, str(each)) for each in external_locations(model_file)}
+            others = _companions(model_file.absolute()) | data
+            self._files = [model_file, *others.values()]
             sizes = [file.stat().st_size for file in self._files]
         except OSError as error:
             raise self._unreadable(error) from None
@@ -36,8 +39,8 @@ class Upload:
         self._header = inference_pb2.UploadHeader(
             model=model, version=version, size_in_bytes=sizes[0], settings=settings
         )
-        for location, size in zip(locations, sizes[1:], strict=True):
-            self._header.external_files.add(location=str(location), size_in_bytes=size)
+        for location, size in zip(others, sizes[1:], strict=True):
+            self._header.external_files.add(location=location, size_in_bytes=size)
 
     def __iter__(self) -> Iterator[bytes]:
         yield inference_pb2.UploadRequest(header=self._header).SerializeToString()
@@ -55,13 +58,25 @@ class Upload:
 
 
 def _data_file(model_file: Path, location: str) -> Path:
-    """A model from a stranger must not make us send some other file of the user's, so links are followed first."""
-    folder = model_file.parent
-    file = folder / location
-    inside = Path(os.path.realpath(file)).is_relative_to(os.path.realpath(folder))
-    if not inside and not _linked_to_same_folder(model_file, file):
+    if not _belongs(file := model_file.parent / location, model_file, model_file.parent):
         raise ValueError(f"external data {location!r} is a link that leads out of the model's folder")
     return file
+
+
+def _companions(model_file: Path) -> dict[str, Path]:
+    """All or none, since some of them might give other answers than all."""
+    found = find_companions(model_file)
+    for file in found.values():
+        if not _belongs(file, model_file, folders_of(model_file)[-1]):
+            warnings.warn(f"{file} is a link out of the model's folder, so the model will take no text", stacklevel=2)
+            return {}
+    return found
+
+
+def _belongs(file: Path, model_file: Path, folder: Path) -> bool:
+    """A model from a stranger must not make us send some other file of the user's, so links are followed first."""
+    inside = Path(os.path.realpath(file)).is_relative_to(os.path.realpath(folder))
+    return inside or _linked_to_same_folder(model_file, file)
 
 
 def _linked_to_same_folder(*links: Path) -> bool:

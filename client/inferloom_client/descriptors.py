@@ -1,7 +1,7 @@
 """What a tensor is and how its elements lie in memory. Any size, stride or byte count that is not known is -1."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -54,10 +54,12 @@ class TensorDescriptor:
 
 @dataclass(frozen=True, slots=True)
 class Description:
-    """A network's inputs, those with a default last, and its outputs."""
+    """A network's inputs, those with a default last, and its outputs. A server adds the rest, as in `ModelInfo`."""
 
     inputs: list[TensorDescriptor]
     outputs: list[TensorDescriptor]
+    task: str | None = field(default=None, compare=False)
+    no_task_reason: str | None = field(default=None, compare=False)
 
 
 class _Format(NamedTuple):

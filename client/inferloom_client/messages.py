@@ -77,4 +77,5 @@ def write_description(model: inference_pb2.ModelInfo, description: Description) 
 
 
 def read_description(message: inference_pb2.ModelDescription) -> Description:
-    return Description(list(map(read_descriptor, message.inputs)), list(map(read_descriptor, message.outputs)))
+    inputs, outputs = (list(map(read_descriptor, each)) for each in (message.inputs, message.outputs))
+    return Description(inputs, outputs, message.model.task or None, message.model.no_task_reason or None)

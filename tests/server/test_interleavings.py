@@ -18,7 +18,7 @@ from inferloom.errors import InvalidModelError, NotFoundError
 from inferloom.runtime import Options
 from inferloom.serving import entries, memory
 from inferloom.serving.batching import BatchLimits
-from inferloom.serving.loading import Files, unreported
+from inferloom.serving.loading import Built, Files, unreported
 from inferloom.serving.metrics import Metrics
 from inferloom.serving.repository import Repository
 from inferloom.serving.settings import ModelSettings
@@ -42,12 +42,12 @@ class Engine:
 
 
 class Model:
-    def __init__(self, name, version, engine, settings, metrics):
-        self.engine = engine
+    def __init__(self, name, version, built, settings, metrics):
+        self.engine = built.engine
 
-    def adopt(self, engine, settings):
-        if is_alike := engine.file % 2 == 0:
-            self.engine = engine
+    def adopt(self, built, settings):
+        if is_alike := built.engine.file % 2 == 0:
+            self.engine = built.engine
         return is_alike
 
     async def close(self):
@@ -78,7 +78,7 @@ class Loader:
             self.building_bytes -= files.stamp.size
         if (file := int(files.path.name)) % 5 == 0:
             raise InvalidModelError("damaged")
-        return Engine(file)
+        return Built(Engine(file), None)
 
 
 class Inline(ThreadPoolExecutor):

@@ -49,12 +49,19 @@ class ModelInfo(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     STEPS_BY_BACKEND_FIELD_NUMBER: _builtins.int
     LOADED_FIELD_NUMBER: _builtins.int
+    TASK_FIELD_NUMBER: _builtins.int
+    NO_TASK_REASON_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     version: _builtins.int
     loaded: _builtins.bool
     """False for a model that will be loaded when it is next used. It then has
-    no steps.
+    no steps and no task.
     """
+    task: _builtins.str
+    """The call of TextService that it answers: "embed", "rerank" or "classify".
+    Empty if it takes no text, and `no_task_reason` then says why.
+    """
+    no_task_reason: _builtins.str
     @_builtins.property
     def steps_by_backend(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """How many steps of the compiled plan each back end runs."""
@@ -66,10 +73,12 @@ class ModelInfo(_message.Message):
         version: _builtins.int = ...,
         steps_by_backend: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         loaded: _builtins.bool = ...,
+        task: _builtins.str = ...,
+        no_task_reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["loaded", b"loaded", "name", b"name", "steps_by_backend", b"steps_by_backend", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["loaded", b"loaded", "name", b"name", "no_task_reason", b"no_task_reason", "steps_by_backend", b"steps_by_backend", "task", b"task", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -431,7 +440,9 @@ class UploadHeader(_message.Message):
     """The length of the ONNX file."""
     @_builtins.property
     def external_files(self) -> _containers.RepeatedCompositeFieldContainer[Global___ExternalFile]:
-        """The files in which the ONNX file keeps weights, if any."""
+        """The files in which the ONNX file keeps weights, and those that give the
+        model a text task, such as tokenizer.json and 1_Pooling/config.json.
+        """
 
     @_builtins.property
     def settings(self) -> Global___LoadSettings:
@@ -458,7 +469,7 @@ Global___UploadHeader: _TypeAlias = UploadHeader  # noqa: Y015
 
 @_typing.final
 class ExternalFile(_message.Message):
-    """A file of ONNX external data."""
+    """A file that goes with the ONNX file."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

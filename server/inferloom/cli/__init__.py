@@ -7,12 +7,12 @@ import sys
 
 import typer
 
-from inferloom.cli import bench, build, doctor, flags, infer, models, profile, serve
+from inferloom.cli import bench, build, doctor, flags, infer, models, profile, serve, text
 from inferloom.errors import Error
 from inferloom_client import InferloomError
 
 app = typer.Typer(
-    help="Serve ONNX networks over gRPC, compiled for the machine they run on.",
+    help="Serve ONNX networks over gRPC and HTTP, compiled for the machine they run on.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -25,6 +25,8 @@ for name, command in {
     "list": models.list_models,
     "describe": models.describe,
     "infer": infer.infer,
+    "embed": text.embed,
+    "rerank": text.rerank,
     "profile": profile.profile,
     "bench": bench.bench,
     "build": build.build,

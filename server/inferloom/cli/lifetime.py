@@ -3,6 +3,8 @@
 import asyncio
 import gc
 import logging
+import os
+import resource
 import signal
 import sys
 from contextlib import AsyncExitStack, nullcontext, suppress
@@ -15,12 +17,17 @@ import uvloop
 from inferloom.budget import LEDGER
 from inferloom.cli import logs, terminal
 from inferloom.errors import DeviceError, UnavailableError
+from inferloom.http.open_routes import open_routes
+from inferloom.http.openapi import with_description
+from inferloom.http.server import HttpListener, HttpServer
+from inferloom.http.text_routes import text_routes
 from inferloom.rpc.handlers import InferenceHandlers
 from inferloom.rpc.inference import InferenceService
 from inferloom.rpc.network import NetworkService
 from inferloom.rpc.open.service import OpenService
 from inferloom.rpc.registry import RegistryService
 from inferloom.rpc.server import Listener, Server, Service, join_address
+from inferloom.rpc.text import TextService
 from inferloom.rpc.workspace import GraphService
 from inferloom.serving.access import Access
 from inferloom.serving.admission import Admission, RequestLimits
@@ -45,6 +52,7 @@ _SECONDS_UNHEALTHY = 5
 class Settings:
     places: list[Place]
     listener: Listener
+    http: HttpListener | None
     metrics_port: int
     access: Access
     models: ModelSettings
@@ -67,6 +75,10 @@ def run(settings: Settings) -> None:
     # What has been imported lasts for ever, so collections need not pause requests to look at it.
     gc.freeze()
     LEDGER.budget = settings.memory_budget or LEDGER.budget
+    # The usual soft limit on open files is below --max-http-connections.
+    with suppress(ValueError, OSError):
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with suppress(asyncio.CancelledError):
         uvloop.run(_serve(settings))
 
@@ -78,7 +90,7 @@ async def _serve(settings: Settings) -> None:
     metrics, store = Metrics(), UploadStore(settings.keep_uploads)
     repository = Repository(Loader(settings.models), settings.memory_limit, metrics)
     catalogue = Catalogue(settings.places, repository)
-    server = _assemble(settings, repository, catalogue, store, metrics)
+    server, http = _assemble(settings, repository, catalogue, store, metrics)
     metrics_address = partial(join_address, settings.listener.host)
 
     async with AsyncExitStack() as stack:
@@ -95,12 +107,19 @@ async def _serve(settings: Settings) -> None:
                 f"cannot serve metrics on {metrics_address(settings.metrics_port)}: {error.strerror}; "
                 "choose another --metrics-port"
             ) from None
+        url = None
+        # Last, since a port that the operator gave to gRPC or to metrics may be HTTP's default.
+        if http:
+            url = await _start_http(http)
+            stack.push_async_callback(http.stop)
 
         with terminal.show_progress(screen) if screen else nullcontext(logs.progress_of) as progress_of:
             await catalogue.start(progress_of, watching=settings.watch_interval is not None)
         await server.mark_ready()
         if not settings.access.manage_is_open and settings.access.admin_token is None:
             _log.info("Clients cannot load or unload models, since no admin token is set")
+        if url:
+            _log.info("Serving HTTP at %s", url)
         _log.info("Serving on %s, with metrics at http://%s/metrics", address, metrics_address(metrics_port))
         try:
             async with asyncio.TaskGroup() as tasks:
@@ -115,14 +134,28 @@ async def _serve(settings: Settings) -> None:
         finally:
             _log.info("Stopping")
             repository.mark_leaving()
+            if http:
+                http.mark_leaving()
             await server.fail_health()
             await asyncio.sleep(settings.drain_delay)
-            await server.drain(settings.drain_timeout)
+            await asyncio.gather(*(each.drain(settings.drain_timeout) for each in (server, http) if each))
+
+
+async def _start_http(http: HttpServer) -> str | None:
+    try:
+        return await http.start()
+    except OSError as error:
+        address = join_address(http.listener.host, http.listener.port)
+        problem = f"cannot serve HTTP on {address}: {os.strerror(error.errno or 0)}; choose another --http-port"
+        if http.listener.is_required:
+            raise UnavailableError(problem) from None
+        _log.warning("Going on without HTTP, since it %s", problem)
+        return None
 
 
 def _assemble(
     settings: Settings, repository: Repository, catalogue: Catalogue, store: UploadStore, metrics: Metrics
-) -> Server:
+) -> tuple[Server, HttpServer | None]:
     stopping, batching = asyncio.Event(), settings.models.batching
     admission = Admission(settings.requests, metrics)
     uploads = Uploads(store, repository, settings.max_upload_bytes, evicted=settings.memory_limit is not None)
@@ -130,16 +163,20 @@ def _assemble(
     # A stream may have one batch running and the next one waiting, but cannot fill a queue by itself.
     window = min(2 * batching.max_batch, batching.max_queue)
     handlers = InferenceHandlers(inference, settings.access, admission, window, stopping)
+    open_service = OpenService(repository, catalogue, uploads, settings.access, handlers)
     services: list[Service] = [
         InferenceService(repository, uploads, settings.access, handlers),
         NetworkService(repository, settings.access, admission, stopping),
-        OpenService(repository, catalogue, uploads, settings.access, handlers),
+        open_service,
+        TextService(handlers),
         GraphService(
             repository, uploads, settings.access, admission, settings.models.options, settings.workspaces, stopping
         ),
         RegistryService(repository, settings.access),
     ]
-    return Server(services, settings.requests.max_message_bytes, stopping)
+    routes = [*text_routes(inference, repository, settings.access), *open_routes(open_service, inference)]
+    http = HttpServer(settings.http, with_description(routes), admission) if settings.http else None
+    return Server(services, settings.requests.max_message_bytes, stopping), http
 
 
 def _cancel_on_signal() -> None:

@@ -9,7 +9,7 @@ import typer
 from inferloom.cli import flags, layers, terminal
 from inferloom.errors import InvalidArgumentError, NotFoundError
 from inferloom.serving import sources
-from inferloom_client import Client
+from inferloom_client import Client, ModelInfo
 from inferloom_client.descriptors import UNKNOWN, Description, TensorDescriptor, signature, type_name
 
 
@@ -37,6 +37,8 @@ def load(
     for name, description in loaded.items():
         print(f"Loaded {name}")
         _print_description(description)
+        if description.task:
+            print(f"Task: {description.task}")
 
 
 def unload(
@@ -74,8 +76,8 @@ def list_models(
         rows = []
         for model in models:
             steps = terminal.count_steps(model.steps_by_backend)
-            rows.append((model.name, model.version, steps if model.loaded else "not in memory"))
-        terminal.print_table(("Model", "Version", "Steps"), rows)
+            rows.append((model.name, model.version, steps if model.loaded else "not in memory", _task(model)))
+        terminal.print_table(("Model", "Version", "Steps", "Task"), rows)
 
 
 def describe(
@@ -92,7 +94,7 @@ def describe(
     *,
     remote: flags.Remote,
 ) -> None:
-    """Show a model's inputs and outputs, and how many of its steps each back end runs."""
+    """Show a model's inputs and outputs, its text task, and how many of its steps each back end runs."""
     with remote.connect(Client) as client:
         description = client.describe(
             model, flags.parse_shapes(shape), flags.parse_formats(format), shape_profile, version=version
@@ -110,7 +112,8 @@ def describe(
         _print_description(description)
         if network and show_layers:
             layers.print_layers(network)
-        print(f"\nSteps: {terminal.count_steps(steps)}")
+        print(f"\nTask: {_task(description)}")
+        print(f"Steps: {terminal.count_steps(steps)}")
 
 
 def _plan(text: str, on_server: bool, version: int | None) -> list[tuple[str, int | None, Path | str]]:
@@ -132,7 +135,16 @@ def _description_json(description: Description) -> dict[str, object]:
     def spell(descriptor: TensorDescriptor) -> dict[str, object]:
         return asdict(descriptor) | {"data_type": type_name(descriptor.data_type)}
 
-    return {"inputs": list(map(spell, description.inputs)), "outputs": list(map(spell, description.outputs))}
+    return {
+        "inputs": list(map(spell, description.inputs)),
+        "outputs": list(map(spell, description.outputs)),
+        "task": description.task,
+        "no_task_reason": description.no_task_reason,
+    }
+
+
+def _task(model: ModelInfo | Description) -> str:
+    return model.task or (f"none, since {model.no_task_reason}" if model.no_task_reason else "not known")
 
 
 def _print_description(description: Description) -> None:

@@ -10,13 +10,26 @@ from inferloom.cli import flags, logs
 from inferloom.cli.flags import ADMIN_TOKEN_VARIABLE, TOKEN_VARIABLE, flag, read_token, size_flag
 from inferloom.errors import InvalidArgumentError, NotFoundError
 from inferloom.serving import memory, sources
+from inferloom.serving.text.settings import TextSettings
 from inferloom_client.codec import MAX_MESSAGE_BYTES
+
+_HTTP_PORT = 8000
 
 
 @dataclass(frozen=True)
 class Listening:
-    host: Annotated[str, flag("--host", "The address to listen on, for gRPC and for metrics.")] = "127.0.0.1"
+    host: Annotated[str, flag("--host", "The address to listen on, for gRPC, HTTP and metrics.")] = "127.0.0.1"
     port: Annotated[int, flag("--port", "The gRPC port; 0 picks a free one.", min=0, max=65535)] = 8001
+    http_port: Annotated[
+        int | None,
+        flag(
+            "--http-port",
+            f"The HTTP port; 0 picks a free one. By default {_HTTP_PORT}, if it is free and there is no --unix-socket.",
+            min=0,
+            max=65535,
+        ),
+    ] = None
+    no_http: Annotated[bool, flag("--no-http", "Serve no HTTP.")] = False
     metrics_port: Annotated[
         int, flag("--metrics-port", "The Prometheus port; 0 picks a free one.", min=0, max=65535)
     ] = 8002
@@ -95,6 +108,14 @@ class Permissions:
     allow_shared_memory: Annotated[
         bool, flag("--allow-shared-memory", "Let clients on this host pass tensors through /dev/shm.")
     ] = False
+    allow_origin: Annotated[
+        list[str] | None,
+        flag("--allow-origin", "A site whose pages may call over HTTP, such as https://example.com. Repeatable."),
+    ] = None
+    allow_host: Annotated[
+        list[str] | None,
+        flag("--allow-host", "A name besides localhost by which HTTP on loopback may be called. Repeatable."),
+    ] = None
 
 
 @dataclass(frozen=True)
@@ -118,6 +139,29 @@ class WireLimits:
     max_workspace_nodes: Annotated[
         int, flag("--max-workspace-nodes", "The most nodes that one workspace holds.", min=1)
     ] = 1_000_000
+
+
+@dataclass(frozen=True)
+class WebLimits:
+    max_json_bytes: Annotated[int, size_flag("--max-json-bytes", "The most JSON in a tensor request.")] = 64 << 20
+    max_text_json_bytes: Annotated[int, size_flag("--max-text-json-bytes", "The most JSON in a text request.")] = (
+        16 << 20
+    )
+    max_http_connections: Annotated[int, flag("--max-http-connections", "The most HTTP connections.", min=1)] = 4096
+    http_body_timeout: Annotated[
+        float, flag("--http-body-timeout", "Seconds for which a request's body may stall.", min=0.01, max=1e6)
+    ] = 10
+    http_idle_timeout: Annotated[
+        float, flag("--http-idle-timeout", "Seconds after which an idle HTTP connection is closed.", min=0.01, max=1e6)
+    ] = 120
+
+
+@dataclass(frozen=True)
+class TextLimits:
+    max_texts: Annotated[int, flag("--max-texts", "The most texts in one request.", min=1)] = TextSettings.max_texts
+    max_text_bytes: Annotated[int, size_flag("--max-text-bytes", "The longest text, before it is truncated.")] = (
+        TextSettings.max_text_bytes
+    )
 
 
 @dataclass(frozen=True)
@@ -153,6 +197,8 @@ def serve(
     life: LifeCycle,
     allowed: Permissions,
     wire: WireLimits,
+    web: WebLimits,
+    text: TextLimits,
     runtime: RuntimeLimits,
     log_format: Annotated[
         logs.Format, flag("--log-format", "auto is text on a terminal and JSON elsewhere.", case_sensitive=False)
@@ -176,6 +222,9 @@ def serve(
     admin_token = read_token(allowed.admin_token_file, ADMIN_TOKEN_VARIABLE)
 
     from inferloom.cli import lifetime
+    from inferloom.http.browsers import Browsers
+    from inferloom.http.exchange import HttpLimits
+    from inferloom.http.server import HttpListener, read_tls
     from inferloom.plugins import registry
     from inferloom.rpc.server import Listener, read_credentials, resolve_host
     from inferloom.runtime import Options
@@ -192,6 +241,19 @@ def serve(
         sources.absolute(listening.unix_socket) if listening.unix_socket else None,
         read_credentials(listening.tls_cert, listening.tls_key, listening.client_ca),
     )
+    is_asked_for, http = listening.http_port is not None, None
+    if not listening.no_http and (is_asked_for or not listener.unix_socket):
+        http = HttpListener(
+            listener.host,
+            _HTTP_PORT if listening.http_port is None else listening.http_port,
+            is_asked_for,
+            read_tls(listening.tls_cert, listening.tls_key, listening.client_ca),
+            Browsers(
+                listener.host.is_loopback, allowed.allow_origin or (), [listening.host, *(allowed.allow_host or ())]
+            ),
+            HttpLimits(**asdict(web)),
+        )
+    is_local = listener.is_local and (http is None or http.host.is_loopback)
     registry.import_plugins(*computing.plugin or ())
     options = Options(
         backends=flags.parse_backends(computing.backends),
@@ -204,11 +266,12 @@ def serve(
     settings = lifetime.Settings(
         places=places,
         listener=listener,
+        http=http,
         metrics_port=listening.metrics_port,
-        access=Access(
-            listener.is_local, token, admin_token, tuple(folders), allowed.allow_hub, allowed.allow_shared_memory
+        access=Access(is_local, token, admin_token, tuple(folders), allowed.allow_hub, allowed.allow_shared_memory),
+        models=ModelSettings(
+            options, BatchLimits(**asdict(batching)), SequenceLimits(**asdict(sequencing)), TextSettings(**asdict(text))
         ),
-        models=ModelSettings(options, BatchLimits(**asdict(batching)), SequenceLimits(**asdict(sequencing))),
         requests=RequestLimits(min(wire.max_message_bytes, MAX_MESSAGE_BYTES), wire.max_queued_bytes, wire.max_streams),
         max_upload_bytes=wire.max_upload_bytes,
         workspaces=HandleLimits(wire.max_workspace_handles, wire.max_workspace_nodes),

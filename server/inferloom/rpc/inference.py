@@ -148,5 +148,10 @@ async def _load_with_progress(
 
 def model_info(model: Model | Loaded) -> messages.ModelInfo:
     return messages.ModelInfo(
-        name=model.name, version=model.version, steps_by_backend=model.steps_by_backend, loaded=True
+        name=model.name,
+        version=model.version,
+        steps_by_backend=model.steps_by_backend,
+        loaded=True,
+        task=model.task.name or "",
+        no_task_reason=model.task.reason or "",
     )

@@ -1,9 +1,10 @@
 """A loaded network: checks requests against the user's graph, and runs them through its plans."""
 
 import contextlib
+import copy
 import fnmatch
 import logging
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ import onnx_ir as ir
 from inferloom.backends.base import Backend, Frame, Progress, Step
 from inferloom.backends.resident import on_host
 from inferloom.errors import Error, InvalidArgumentError, ResourceExhaustedError, UnsupportedError
+from inferloom.graph.layers import name_everything
 from inferloom.graph.limits import check_size
 from inferloom.graph.reader import Source, UserModel, read
 from inferloom.runtime.layer_plans import LayerPlans
@@ -36,6 +38,8 @@ _log = logging.getLogger(__name__)
 class Engine:
     """Thread-safe. The text of its errors starts with `name`. Its code and weights go with the last reference to it."""
 
+    _is_derived = False
+
     def __init__(
         self, source: Source, options: Options, name: str | None = None, progress: Progress | None = None
     ) -> None:
@@ -56,6 +60,18 @@ class Engine:
         self.layer_plans = LayerPlans(self.plans.building)
         # The view must not hold the engine, or the last reference to it would not free it.
         self.view = ModelView(self.model, self.name, [backend.name for backend in self.preferences], self.placed().copy)
+
+    def derive(self, extend: Callable[[ir.Graph], None], progress: Progress) -> "Engine":
+        """An engine for this network as `extend` changes it, with the same packed weights. Either runs its requests."""
+        other, model = copy.copy(self), self.model.clone()
+        extend(model.graph)
+        name_everything(model.graph)
+        with self.naming_errors():
+            other.model, other.signature = model, Signature(model, self.options.profiles)
+            other.plans = self.plans.derive(model, other.signature, self.options, progress)
+        other._plan, other._description = other.plans.main, other._placed(other.plans.description)
+        other.shortcuts, other._is_derived = Shortcuts(other.plans, other.signature), True
+        return other
 
     @property
     def output_names(self) -> tuple[str, ...]:
@@ -124,7 +140,7 @@ class Engine:
         if supplied := self.signature.optional.intersection(feeds):
             key = key._replace(supplied=supplied)
         request = Request(feeds, outputs, carried, key)
-        if (plan := self.plans.find(key, feeds)) is not self._plan:
+        if (plan := self.plans.find(key, feeds)) is not self._plan or self._is_derived:
             request.engine, request.plan = self, plan
         return request
 

@@ -5,6 +5,8 @@ from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
+import onnx_ir as ir
+
 from inferloom.backends.base import Progress
 from inferloom.backends.resident import on_host
 from inferloom.errors import Error
@@ -46,6 +48,7 @@ class Plans:
         self._variants: OrderedDict[PlanKey, Plan] = OrderedDict()
         self._routes: list[_Routed] = []
         self._routed: dict[Hashable, _Routed] = {}
+        self._derived: list[Plan] = []
         self._finding = threading.Lock()
         # Held while a plan is built. Nothing that already has its plan waits for it.
         self.building = threading.Lock()
@@ -66,8 +69,17 @@ class Plans:
 
     @property
     def weight_bytes(self) -> int:
-        plans = [self.main, *list(self._variants.values()), *(each.plan for each in self._routes if each.plan)]
+        routed = [each.plan for each in self._routes if each.plan]
+        plans = [self.main, *self._derived, *list(self._variants.values()), *routed]
         return sum({id(array): array.nbytes for plan in plans for array in plan.weights}.values())
+
+    def derive(self, model: ir.Model, signature: Signature, options: Options, progress: Progress) -> "Plans":
+        """Those of a changed copy of the model. None is stored, since it would be read back with weights of its own."""
+        with self.building:
+            other = Plans(UserModel(model, self._user.snapshot, None), signature, self._preferences, options, progress)
+        other.building = self.building
+        self._derived.append(other.main)
+        return other
 
     def form_of(self, feeds: Mapping[str, Any]) -> tuple[Hashable, ...]:
         """All of some inputs that the choice of a plan, and its sizes at the start, depend on."""

@@ -52,13 +52,17 @@ class Admission:
         limits, held = self.limits, LEDGER.held["requests"]
         if size <= limits.max_message_bytes and held + size <= limits.max_queued_bytes:
             return _Queued(size)
-        for flag, limit in (("message", limits.max_message_bytes), ("queued", limits.max_queued_bytes)):
-            if size > limit:
-                raise ResourceExhaustedError(f"the request is {size} bytes, and --max-{flag}-bytes is {limit}")
+        self.require_size(size)
         raise UnavailableError(
             f"the server holds {held} bytes of requests and has no room for {size} more "
             f"(--max-queued-bytes is {limits.max_queued_bytes}); try again later"
         )
+
+    def require_size(self, size: int) -> None:
+        """That a request of `size` bytes could be held, if the server were idle."""
+        for flag, limit in (("message", self.limits.max_message_bytes), ("queued", self.limits.max_queued_bytes)):
+            if size > limit:
+                raise ResourceExhaustedError(f"the request is {size} bytes, and --max-{flag}-bytes is {limit}")
 
     @contextmanager
     def streaming(self) -> Iterator[Share]:

@@ -77,17 +77,24 @@ class BatchQueue(Generic[_Request]):
         return not (self._unfinished or self._closed)
 
     async def run(
-        self, request: _Request, elements: int, priority: int, deadline: float, queue_timeout: float | None
+        self,
+        request: _Request,
+        elements: int,
+        priority: int,
+        deadline: float,
+        queue_timeout: float | None,
+        is_admitted: bool = False,
     ) -> None:
         """Returns once the request has run. If the caller is cancelled, it is dropped, or stopped if it has begun.
 
         It does not begin after `deadline`, on the monotonic clock, nor once it has waited `queue_timeout` seconds.
+        One that `is_admitted` is part of something that has been counted against the queue's limit already.
         """
         entry = _Entry(self._loop.create_future(), request, time.monotonic(), deadline)
         with self._changed:
             if self._closed:
                 raise UnavailableError(f"{self._name}: the model has just been unloaded")
-            if len(self._waiting) >= self._max_queue:
+            if len(self._waiting) >= self._max_queue and not is_admitted:
                 raise queue_is_full(self._name, self._max_queue)
             ticket = self._waiting.add(entry, elements, priority)
             self._metrics.queue_depth.inc()

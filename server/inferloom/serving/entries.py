@@ -11,10 +11,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from inferloom.errors import Error
-from inferloom.runtime import Engine
 from inferloom.serving import memory
 from inferloom.serving.changes import Condition
-from inferloom.serving.loading import Files
+from inferloom.serving.loading import Built, Files
 from inferloom.serving.metrics import Metrics, ModelMetrics
 from inferloom.serving.model import Model, steps_by_backend
 from inferloom.serving.policy import Resident
@@ -94,13 +93,13 @@ class Entries:
         return self.retire(entry)
 
     def replace(
-        self, name: str, version: int, files: Files, engine: Engine, victims: list[Resident], start: float
+        self, name: str, version: int, files: Files, built: Built, victims: list[Resident], start: float
     ) -> None:
         entry = self.get(name, version)
-        if not (entry and entry.model and self._hand_over(entry.model, engine, files)):
+        if not (entry and entry.model and self._hand_over(entry.model, built, files)):
             entry = self.put(name, version, files)
         entry.files = files
-        self.admit(entry, engine, victims, start)
+        self.admit(entry, built, victims, start)
 
     def put(self, name: str, version: int, files: Files) -> Entry:
         if old := self.get(name, version):
@@ -110,11 +109,12 @@ class Entries:
         self.added.notify_all()
         return entry
 
-    def admit(self, entry: Entry, engine: Engine, victims: list[Resident], start: float) -> None:
+    def admit(self, entry: Entry, built: Built, victims: list[Resident], start: float) -> None:
+        engine = built.engine
         for victim in victims:
             self.evict(victim, entry.name)
         if entry.model is None:
-            entry.model = Model(entry.name, entry.version, engine, entry.files.settings, entry.metrics)
+            entry.model = Model(entry.name, entry.version, built, entry.files.settings, entry.metrics)
             self._metrics.models.inc()
         entry.memory_bytes, entry.last_used = engine.memory_bytes, time.monotonic()
         entry.metrics.memory.set(engine.memory_bytes)
@@ -155,10 +155,10 @@ class Entries:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    def _hand_over(self, model: Model, engine: Engine, files: Files) -> bool:
-        """Whether `model` has adopted `engine`. The old one's memory is freed when its last batch has ended."""
+    def _hand_over(self, model: Model, built: Built, files: Files) -> bool:
+        """Whether `model` has adopted the new engine. The old one's memory is freed when its last batch has ended."""
         old, loop = model.engine, asyncio.get_running_loop()
-        if not model.adopt(engine, files.settings):
+        if not model.adopt(built, files.settings):
             return False
 
         def free() -> None:

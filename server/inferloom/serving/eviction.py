@@ -10,10 +10,10 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from inferloom.errors import ResourceExhaustedError, is_caused_by
-from inferloom.runtime import Engine
 from inferloom.serving import policy
 from inferloom.serving.changes import Condition
 from inferloom.serving.entries import Entries
+from inferloom.serving.loading import Built
 from inferloom.serving.policy import NoRoom, Resident
 
 
@@ -38,9 +38,9 @@ class Evictor:
 
     @asynccontextmanager
     async def building(
-        self, name: str, version: int, size: int, is_checked: bool, build: Callable[[], Awaitable[Engine]]
-    ) -> AsyncIterator[Engine]:
-        """The engine that `build` makes, of about `size` bytes. Nothing is evicted for a file that fails to load."""
+        self, name: str, version: int, size: int, is_checked: bool, build: Callable[[], Awaitable[Built]]
+    ) -> AsyncIterator[Built]:
+        """What `build` makes, of about `size` bytes. Nothing is evicted for a file that fails to load."""
         if (limit := self.limit) is None:
             yield await build()
             return
@@ -55,17 +55,17 @@ class Evictor:
             await self._released.wait_for(may_build)
             if is_checked:
                 await self._make_room(name, version, limit, reservation)
-            engine = None
+            built = None
             try:
-                engine = await build()
+                built = await build()
             except Exception as error:
                 # A GPU may have no memory to spare beyond the limit.
                 if is_checked or not is_caused_by(error, MemoryError) or not self._choose(name, version, size):
                     raise
-            if engine is None:
+            if built is None:
                 await self._make_room(name, version, limit, reservation)
-                engine = await build()
-            yield engine
+                built = await build()
+            yield built
         finally:
             self._reservations.remove(reservation)
             self._released.notify_all()

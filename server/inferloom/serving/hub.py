@@ -1,4 +1,4 @@
-"""Fetches a model and its external data from the Hugging Face hub, whose library owns tokens, cache and offline use."""
+"""Fetches a model's files from the Hugging Face hub, whose library owns tokens, cache and offline use."""
 
 import io
 from pathlib import Path, PurePosixPath
@@ -10,13 +10,14 @@ from tqdm import tqdm
 
 from inferloom.errors import Error, InvalidArgumentError, NotFoundError, PermissionDeniedError, UnavailableError
 from inferloom.serving.sources import MODEL_FILE, HubFile, Progress
+from inferloom_client.companions import TOKENIZER, folders_of, is_companion
 from inferloom_client.external_data import external_locations
 
 _OBVIOUS_FILES = (MODEL_FILE, f"onnx/{MODEL_FILE}")
 
 
 def fetch(name: str, wanted: HubFile, progress: Progress) -> Path:
-    """The model's file in the hub cache, with its external data beside it. Blocks."""
+    """The model's file in the hub cache, with its external data and its companions. Blocks."""
     bar = _reporting_bar(progress)
     try:
         file = PurePosixPath(wanted.file or _choose_file(name, wanted))
@@ -25,16 +26,32 @@ def fetch(name: str, wanted: HubFile, progress: Progress) -> Path:
         )
         # The snapshot's folder is named after its commit. A branch might move between one file and the next.
         commit = path.parents[len(file.parts) - 1].name
-        for location in external_locations(path):
-            huggingface_hub.hf_hub_download(
-                wanted.repository, str(file.parent / location), revision=commit, tqdm_class=bar
-            )
+        data = [file.parent / location for location in external_locations(path)]
+        for other in (*data, *_companions(wanted.repository, commit, file)):
+            huggingface_hub.hf_hub_download(wanted.repository, str(other), revision=commit, tqdm_class=bar)
     except Error:
         raise
     except Exception as error:
         # The library lets its HTTP client's exceptions through, and they share no base class with its own.
         raise _translate(f"{name}: {wanted}", error) from None
     return path
+
+
+def _companions(repository: str, commit: str, model_file: PurePosixPath) -> list[PurePosixPath]:
+    """The tokeniser comes last, so that a download that is cut short never leaves a task with half of its files."""
+    try:
+        listed = list(map(PurePosixPath, huggingface_hub.list_repo_files(repository, revision=commit)))
+    except Exception:
+        # The hub cannot say, and those that are in the cache are found there.
+        return []
+    found = [
+        file
+        for folder in folders_of(model_file)
+        for file in listed
+        if file.is_relative_to(folder) and is_companion(str(file.relative_to(folder)))
+    ]
+    has_tokeniser = any(file.name == TOKENIZER for file in found)
+    return sorted(found, key=lambda file: file.name == TOKENIZER) if has_tokeniser else []
 
 
 def _choose_file(name: str, wanted: HubFile) -> str:

@@ -1,8 +1,8 @@
 """The one path of an inference, whatever protocol it came by. Lives on the event loop.
 
-    access -> decode -> replay ------------------------------------------------------------------------> reply
-                          \\-> admit -> find the model -> its turn in its sequence -> room for its reply
-                                 -> read the inputs -> run -> encode -> commit ------------------------> reply
+    access -> receive -> decode -> replay -----------------------------------------------------------------> reply
+                                     \\-> admit -> find the model -> its turn in its sequence -> room for its reply
+                                            -> read the inputs -> run -> encode -> commit -----------------> reply
 
 A request is a transaction. State advances, and a sequence opens, restarts or closes, only once the reply has been
 encoded, and nothing waits between that and the return. So a request that fails or is cancelled has changed nothing.
@@ -22,6 +22,7 @@ from inferloom.serving.repository import Repository
 from inferloom.serving.request import Caller, InferenceRequest, Results, Run
 from inferloom.serving.sequences import Transaction
 from inferloom.serving.shares import SMALL_REPLY_BYTES
+from inferloom.serving.text.task import TextRun
 
 
 class Inference:
@@ -34,13 +35,13 @@ class Inference:
     async def reply(self, request: InferenceRequest, caller: Caller) -> bytes:
         """For a transport that takes one reply, and has its own way to tell of an error."""
         with Record(self._recorder, request, caller.request_id) as record:
-            return self._begin(request, caller, record) or await self._compute(request, caller, record)
+            return await self._first_reply(request, caller, record)
 
     async def replies(self, request: InferenceRequest, caller: Caller) -> AsyncGenerator[bytes]:
         """Every reply to a request. An error is the last one. Ask for the next only once a reply has been sent."""
         try:
             with Record(self._recorder, request, caller.request_id) as record:
-                reply = self._begin(request, caller, record) or await self._compute(request, caller, record)
+                reply = await self._first_reply(request, caller, record)
                 while request.has_more:
                     yield reply
                     reply = await self._compute(request, caller, record)
@@ -51,12 +52,17 @@ class Inference:
         del request, record
         yield reply
 
-    def _begin(self, request: InferenceRequest, caller: Caller, record: Record) -> bytes | None:
-        """Decodes the request, and gives its reply if a replay has it at once."""
+    async def _first_reply(self, request: InferenceRequest, caller: Caller, record: Record) -> bytes:
         self._access.require_use(caller.credentials)
+        if request.is_arriving:
+            await request.receive()
         request.decode(caller.request_id)
+        return self._replay(request, caller, record) or await self._compute(request, caller, record)
+
+    def _replay(self, request: InferenceRequest, caller: Caller, record: Record) -> bytes | None:
+        """The reply, if a replay has it at once."""
         model = self._repository.find_loaded(request.model, request.version)
-        if model is None or time.monotonic() >= _deadline(request, caller, record):
+        if model is None or request.replay_key is None or time.monotonic() >= _deadline(request, caller, record):
             return None
         if (body := model.replay(request.replay_key, request.payloads)) is None:
             return None
@@ -118,13 +124,15 @@ class Inference:
             record.reached(model)
             self._access.require_outputs(caller.credentials, model, request.outputs)
             run = request.read(model)
-            if transaction is None:
+            if isinstance(run, TextRun):
+                results = await model.run_text(run, deadline)
+            elif transaction is None:
                 results = await model.run(run.feeds, run.outputs, run.priority, deadline, run.queue_timeout)
             elif transaction.owner is model.sequences:
                 results = await _run_with_state(model, request, run, deadline, transaction)
             else:
                 raise model.sequences.not_open(request.sequence_id)
-            size = sum([results[name].nbytes for name in run.outputs])
+            size = request.reply_size(results, run.outputs)
             model.observe_reply(request.size, size)
             if claim.keep(size):
                 break
@@ -135,8 +143,10 @@ class Inference:
         claim.settle(len(reply))
         record.reply_bytes += len(reply)
         is_plain = not (request.sequence_id or request.uses_shared_memory or request.has_more)
-        if is_plain and model.wants_replay(request.replay_key) and (write := request.replay_writer(model)):
-            model.record_replay(request.replay_key, run.feeds, run.outputs, write)
+        if is_plain and (key := request.replay_key) and model.wants_replay(key):
+            assert isinstance(run, Run)
+            if write := request.replay_writer(model):
+                model.record_replay(key, run.feeds, run.outputs, write)
         return reply
 
 

@@ -17,6 +17,7 @@ from inferloom.serving.samples import make_inputs
 from inferloom.serving.settings import ModelSettings, read_settings
 from inferloom.serving.sources import HubFile, Progress, Source
 from inferloom.serving.stamps import Stamp, stamp
+from inferloom.serving.text.task import NoTask, Task, find_task
 
 _log = logging.getLogger(__name__)
 
@@ -35,6 +36,11 @@ class Files(NamedTuple):
     # What a client added to its settings, which holds for every later load too.
     given: Mapping[str, Any]
     config: str | None
+
+
+class Built(NamedTuple):
+    engine: Engine
+    task: Task | NoTask
 
 
 class Loader:
@@ -64,16 +70,21 @@ class Loader:
 
         return await self._run(fetch, progress)
 
-    async def build(self, name: str, files: Files, progress: Progress) -> Engine:
-        def build(report: Progress) -> Engine:
+    async def build(self, name: str, files: Files, progress: Progress) -> Built:
+        def build(report: Progress) -> Built:
             engine = Engine(files.path, files.settings.options, name, report)
+            task = find_task(engine, files.path, files.settings.text, report)
             if stamp(files.path) != files.stamp:
                 raise UnavailableError(f"{name}: its files changed while they were being read; load it again")
             # Made here too so that settings that do not fit fail the load, while the old model still serves.
             Interface(engine, files.settings)
-            return engine
+            return Built(engine, task)
 
-        engine = await self._run(build, progress)
+        engine, task = await self._run(build, progress)
+        if isinstance(task, Task):
+            _log.info("%s: its task is to %s: %s", name, task.name, task.summary)
+        elif task.is_notable:
+            _log.warning("%s takes no text, since %s", name, task.reason)
         if files.settings.triton and (ignored := files.settings.triton.ignored):
             _log.info("%s: ignoring these parts of its Triton configuration: %s", name, ", ".join(ignored))
         if files.settings.warm_up:
@@ -83,7 +94,7 @@ class Loader:
                 await self._warm_up(name, engine, files.settings.warm_up_shapes)
             for shapes in optimal:
                 await self._warm_up(name, engine, shapes)
-        return engine
+        return Built(engine, task)
 
     async def close(self) -> None:
         """Wait for abandoned loads to notice."""

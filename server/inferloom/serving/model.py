@@ -15,10 +15,12 @@ from inferloom.errors import InvalidArgumentError
 from inferloom.runtime import Engine, Request, State
 from inferloom.serving.batching import BatchQueue, queue_is_full
 from inferloom.serving.interface import Interface
+from inferloom.serving.loading import Built
 from inferloom.serving.metrics import ModelMetrics
 from inferloom.serving.replays import ReplayKey, Replays, Write
 from inferloom.serving.sequences import Sequences
 from inferloom.serving.settings import ModelSettings
+from inferloom.serving.text.task import NoTask, TextRun
 from inferloom_client.codec import Payload, check_shape
 from inferloom_client.descriptors import Description
 
@@ -26,7 +28,8 @@ from inferloom_client.descriptors import Description
 class Model:
     """Lives on the event loop. A request that has begun keeps its model alive, and finishes even if it is replaced."""
 
-    def __init__(self, name: str, version: int, engine: Engine, settings: ModelSettings, metrics: ModelMetrics) -> None:
+    def __init__(self, name: str, version: int, built: Built, settings: ModelSettings, metrics: ModelMetrics) -> None:
+        engine, self.task = built
         self.name = name
         self.version = version
         self.metrics = metrics
@@ -41,21 +44,24 @@ class Model:
         # Other plans, such as those for inner tensors, are built here so that the queue never waits for a compiler.
         self._builder = ThreadPoolExecutor(1, thread_name_prefix="inferloom-build")
         self._max_unprepared = settings.batching.max_queue
+        # What has been accepted and may yet come to the queue: plans being built, and text requests.
         self._unprepared: set[asyncio.Future[None]] = set()
 
     @property
     def steps_by_backend(self) -> Counter[str]:
         return steps_by_backend(self.engine)
 
-    def adopt(self, engine: Engine, settings: ModelSettings) -> bool:
-        """Goes on with `engine` in place of its own, if no request can tell them apart but by its answer.
+    def adopt(self, built: Built, settings: ModelSettings) -> bool:
+        """Goes on with that engine in place of its own, if no request can tell them apart but by its answer.
 
         The waiting requests then get the new one. So under overload a reload neither doubles the queue nor keeps the
         old weights until it has drained.
         """
+        engine, task = built
         interface = Interface(engine, settings)
         if (
-            self.interface.is_stateful
+            task != self.task
+            or self.interface.is_stateful
             or interface.is_stateful
             or replace(settings, options=self._settings.options) != self._settings
             or not engine.is_like(self.engine)
@@ -115,16 +121,27 @@ class Model:
             if state:
                 state.advance(results)
             return results
-        request = self.engine.request(feeds, outputs, carried)
-        if request.engine and request.plan is None:
-            await self._prepare(request)
-        await self._queue.run(request, sum(array.size for array in feeds.values()), priority, deadline, queue_timeout)
-        if request.error:
-            # Raising the request's own error would tie its tensors into a cycle with this frame.
-            raise copy.copy(request.error)
+        await self._enqueue(request := self.engine.request(feeds, outputs, carried), priority, deadline, queue_timeout)
         if state:
             state.advance(request.state)
         return request.results
+
+    async def run_text(self, run: TextRun, deadline: float) -> dict[str, np.ndarray]:
+        """However many texts it has, it is one request to --max-queue, and holds at most a batch of places."""
+        if isinstance(task := self.task, NoTask):
+            raise InvalidArgumentError(f"{self.name}: it cannot {run.task}, since {task.reason}")
+
+        async def run_one(feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+            await self._enqueue(request := task.engine.request(feeds), 0, deadline, None, is_admitted=True)
+            return request.results
+
+        self._require_room()
+        self._unprepared.add(ended := asyncio.get_running_loop().create_future())
+        try:
+            return await task.run(run, run_one, self._settings.batching.max_batch)
+        finally:
+            self._unprepared.remove(ended)
+            ended.set_result(None)
 
     async def close(self) -> None:
         """Returns when the accepted requests have finished."""
@@ -134,10 +151,24 @@ class Model:
         await self._queue.close()
         self.sequences.close()
 
-    async def _prepare(self, request: Request) -> None:
+    async def _enqueue(
+        self, request: Request, priority: int, deadline: float, queue_timeout: float | None, is_admitted: bool = False
+    ) -> None:
+        if request.engine and request.plan is None:
+            await self._prepare(request)
+        elements = sum(array.size for array in request.feeds.values())
+        await self._queue.run(request, elements, priority, deadline, queue_timeout, is_admitted)
+        if request.error:
+            # Raising the request's own error would tie its tensors into a cycle with this frame.
+            raise copy.copy(request.error)
+
+    def _require_room(self) -> None:
         if len(self._unprepared) >= self._max_unprepared:
             raise queue_is_full(self.name, self._max_unprepared)
-        building = asyncio.get_running_loop().run_in_executor(self._builder, self.engine.prepare, request)
+
+    async def _prepare(self, request: Request) -> None:
+        self._require_room()
+        building = asyncio.get_running_loop().run_in_executor(self._builder, request.engine.prepare, request)
         self._unprepared.add(building)
         try:
             await building

@@ -26,6 +26,7 @@ from inferloom.serving.model import Model, steps_by_backend
 from inferloom.serving.policy import Load, Unload
 from inferloom.serving.sources import Progress, Source, number
 from inferloom.serving.stamps import Stamp
+from inferloom.serving.text.task import NoTask, Task
 from inferloom_client.descriptors import Description
 
 _log = logging.getLogger(__name__)
@@ -40,6 +41,7 @@ class Loaded(NamedTuple):
     version: int
     steps_by_backend: Counter[str]
     description: Description
+    task: Task | NoTask
 
 
 class Repository:
@@ -131,7 +133,8 @@ class Repository:
             start, files = time.perf_counter(), await self._loader.fetch(source, progress)
             version = await change.default_version() if source.version is None else source.version
             build = partial(self._loader.build, name, files, progress)
-            async with self._evictor.building(name, version, files.stamp.size, False, build) as engine:
+            async with self._evictor.building(name, version, files.stamp.size, False, build) as built:
+                engine = built.engine
                 victims = await self._evictor.victims(name, version, engine.memory_bytes)
                 # Nothing waits from here on, so the files, the evictions and the new model are one event.
                 if store and not change.is_superseded(version, in_store=True):
@@ -139,10 +142,10 @@ class Repository:
                 if change.is_superseded(version):
                     _log.info("Dropped a load of %s version %d, since a later change has taken effect", name, version)
                 else:
-                    self._entries.replace(name, version, files, engine, victims, start)
+                    self._entries.replace(name, version, files, built, victims, start)
                 change.record(Load(version, is_stored=store is not None))
                 self.on_load(name, version, files)
-                return Loaded(name, version, steps_by_backend(engine), engine.describe())
+                return Loaded(name, version, steps_by_backend(engine), engine.describe(), built.task)
 
     async def load_versions(
         self, change: Change, sources: Sequence[Source], progress: Progress, unload_others: bool = False
@@ -237,10 +240,10 @@ class Repository:
                 measured = entry.memory_bytes if files.stamp == known.stamp else None
                 size = files.stamp.size if measured is None else measured
                 build = partial(self._loader.build, name, files, unreported)
-                async with self._evictor.building(name, version, size, measured is not None, build) as engine:
-                    entry.files, entry.memory_bytes = files, engine.memory_bytes
-                    victims = await self._evictor.victims(name, version, engine.memory_bytes)
-                    self._entries.admit(entry, engine, victims, start)
+                async with self._evictor.building(name, version, size, measured is not None, build) as built:
+                    entry.files, entry.memory_bytes = files, built.engine.memory_bytes
+                    victims = await self._evictor.victims(name, version, built.engine.memory_bytes)
+                    self._entries.admit(entry, built, victims, start)
             entry.failure = None
             self.on_load(name, version, files)
         except Exception as error:

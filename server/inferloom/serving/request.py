@@ -11,6 +11,7 @@ from inferloom.serving.model import Model
 from inferloom.serving.replays import ReplayKey, Write
 from inferloom.serving.sequences import SequenceId
 from inferloom.serving.shares import Claim
+from inferloom.serving.text.task import TextRun
 from inferloom_client.codec import Payload
 
 Results = Mapping[str, np.ndarray]
@@ -64,35 +65,46 @@ class InferenceRequest(ABC):
     # Bytes that have gone through shared memory so far.
     shared_bytes_read: int = 0
     shared_bytes_written: int = 0
-    replay_key: ReplayKey
-    payloads: Sequence[Payload]
+    # None if it is never replayed.
+    replay_key: ReplayKey | None = None
+    payloads: Sequence[Payload] = ()
+    # Set if its bytes are still to come, through `receive`.
+    is_arriving: bool = False
     # `encode` sets it to be read and run again for a further reply, which only `Inference.replies` can give.
     has_more: bool = False
+
+    async def receive(self) -> None:
+        """Takes in its bytes. Called once, and only if it `is_arriving` and its caller may use the server."""
+        raise NotImplementedError
 
     @abstractmethod
     def decode(self, fallback_id: str) -> None:
         """Fills in the fields. `fallback_id` is the caller's, and may be empty."""
 
-    @abstractmethod
     async def read_shared_memory(self) -> None:
         """Copies in the inputs that lie there. Called once, and only if the request uses it and may."""
+        raise NotImplementedError
 
     @abstractmethod
-    def read(self, model: Model) -> Run:
+    def read(self, model: Model) -> Run | TextRun:
         """May be called again, with the model that has replaced this one."""
+
+    def reply_size(self, results: Results, outputs: Sequence[str]) -> int:
+        """About how many bytes `encode` will make of them."""
+        return sum([results[name].nbytes for name in outputs])
 
     @abstractmethod
     async def encode(self, model: Model, results: Results) -> bytes:
         """The reply to the latest `read`. `results` may hold more than was asked for."""
 
-    @abstractmethod
     def replay_writer(self, model: Model) -> Write | None:
         """After `encode`. None unless the payloads were the bytes of the feeds, and the outputs went as they are."""
+        return None
 
-    @abstractmethod
     def encode_replay(self, model: Model, body: bytes) -> bytes:
         """The reply, given the joined parts from a `replay_writer` of the same key."""
+        raise NotImplementedError
 
-    @abstractmethod
     def encode_error(self, error: Exception) -> bytes:
-        """The reply that stands for a failure on a stream, even a failure of `decode`."""
+        """The reply that stands for a failure, even one of `decode`. Only a codec that is used on streams needs it."""
+        raise NotImplementedError

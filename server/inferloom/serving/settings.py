@@ -14,6 +14,7 @@ from inferloom.serving import checkpoints
 from inferloom.serving.batching import BatchLimits
 from inferloom.serving.sequences import SequenceLimits
 from inferloom.serving.sources import config_files, home_of, settings_files
+from inferloom.serving.text.settings import POOLINGS, TASKS, TextSettings
 from inferloom.serving.triton_folder import TritonConfig, read_config
 
 
@@ -22,6 +23,7 @@ class ModelSettings:
     options: Options
     batching: BatchLimits
     sequences: SequenceLimits = field(default_factory=SequenceLimits)
+    text: TextSettings = field(default_factory=TextSettings)
     # Loaded at the start and never evicted.
     pinned: bool = False
     warm_up: bool = True
@@ -43,6 +45,10 @@ def _is_placements(value: Any) -> bool:
     return type(value) is dict and all(type(backend) is str for backend in value.values())
 
 
+def _one_of(*words: str) -> tuple[str, Callable[[Any], bool]]:
+    return "one of " + ", ".join(f'"{word}"' for word in words), lambda value: value in words
+
+
 _PLACEMENTS = ('back ends by pattern, each pattern in quotes, such as { "encoder.*" = "cpu" }', _is_placements)
 _COUNT = ("a whole number from 1 up", lambda value: type(value) is int and value > 0)
 _AMOUNT = ("a number from 0 up", lambda value: type(value) in (int, float) and value >= 0)
@@ -61,6 +67,12 @@ _KEYS: dict[str, tuple[str, Callable[[Any], bool]]] = {
         'outputs by input, such as { h = "h_next" }',
         lambda value: type(value) is dict and _is_list([*value.values()], str),
     ),
+    "task": _one_of(*TASKS, "none"),
+    "pooling": _one_of(*POOLINGS),
+    "normalize": _SWITCH,
+    "max_length": _COUNT,
+    "max_texts": _COUNT,
+    "max_text_bytes": _COUNT,
     "pinned": _SWITCH,
     "warm_up": _SWITCH,
     "warm_up_shapes": ("shapes by input, such as { x = [1, 3, 224, 224] }", _is_shapes),
@@ -136,5 +148,5 @@ def _apply(table: dict[str, Any], settings: ModelSettings, folder: Path) -> Mode
     def changed(group: Any) -> Any:
         return replace(group, **{each.name: table[each.name] for each in fields(group) if each.name in table})
 
-    groups = {name: changed(getattr(settings, name)) for name in ("options", "batching", "sequences")}
+    groups = {name: changed(getattr(settings, name)) for name in ("options", "batching", "sequences", "text")}
     return replace(changed(settings), **groups)

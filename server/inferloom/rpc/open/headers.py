@@ -94,7 +94,10 @@ def read_version(model: str, text: str) -> int | None:
 
 @lru_cache(maxsize=1024)
 def _read_header(rest: bytes) -> Header:
-    request = ModelInferRequest.FromString(rest)
+    return to_header(ModelInferRequest.FromString(rest))
+
+
+def to_header(request: ModelInferRequest) -> Header:
     model, parameters = request.model_name, request.parameters
     try:
         inputs = tuple(map(_read_input, request.inputs))

@@ -15,6 +15,9 @@ from inferloom_client.codec import MAX_MESSAGE_BYTES, Payload
 from inferloom_client.framing import frame
 from inferloom_client.v1.open_inference_pb2 import ModelInferResponse, ModelStreamInferResponse
 
+# Those that name the fields of a `Range`.
+PLACE_PARAMETERS = ("shared_memory_region", "shared_memory_offset", "shared_memory_byte_size")
+
 # Clients wait for this on a stream, since one of Triton's models may answer a request several times.
 _FINAL = ModelInferResponse(parameters={"triton_final_response": {"bool_param": True}}).SerializeToString()  # type: ignore[dict-item]
 _ID = ModelInferResponse.ID_FIELD_NUMBER
@@ -22,30 +25,37 @@ _RAW = ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
 _RESPONSE = ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER
 
 
-def write(
+def lay_out(
     model: Model, outputs: Sequence[Output], results: Mapping[str, np.ndarray], regions: Mapping[str, Region]
-) -> tuple[list[Payload], int]:
-    """The parts for `finish`, and how many bytes went to shared memory instead."""
-    parts: list[Payload] = [_serialize_model(model.name, model.version)]
-    written, interface = 0, model.interface
-    for output in outputs:
-        name, classes, place = output
+) -> tuple[list[np.ndarray], int]:
+    """Each output as its client asked for it. Those for shared memory are written there, and their bytes counted."""
+    arrays, written, interface = [], 0, model.interface
+    for name, classes, place in outputs:
         array, port = results[name], interface.outputs.get(name)
         if port and port.inner is not None:
             array = array.reshape(port.outward(array.shape))
         try:
             if classes:
                 array = _classify(array, classes, interface.max_batch_size > 0, interface.labels.get(name, ()))
-            head, data = _serialize_tensor(output, array.dtype, array.shape), open_tensors.to_raw(array)
+            open_tensors.datatype_of(array.dtype)
             if place:
-                if len(data) > place.size:
+                if len(data := open_tensors.to_raw(array)) > place.size:
                     raise ValueError(f"it takes {len(data)} bytes, and its shared memory has room for {place.size}")
                 regions[place.region].write(place, data)
-                written, data = written + len(data), b""
+                written += len(data)
         except ValueError as error:
             raise InvalidArgumentError(f"{model.name}: output {name!r}: {error}") from None
-        parts += head, frame(_RAW, len(data)), data
-    return parts, written
+        arrays.append(array)
+    return arrays, written
+
+
+def write(model: Model, outputs: Sequence[Output], arrays: Sequence[np.ndarray]) -> list[Payload]:
+    """The parts for `finish`."""
+    parts: list[Payload] = [_serialize_model(model.name, model.version)]
+    for output, array in zip(outputs, arrays, strict=True):
+        data = b"" if output.shared else open_tensors.to_raw(array)
+        parts += _serialize_tensor(output, array.dtype, array.shape), frame(_RAW, len(data)), data
+    return parts
 
 
 def finish(model: Model, id: str, parts: list[Payload], on_stream: bool) -> bytes:
@@ -75,10 +85,8 @@ def _serialize_model(name: str, version: int) -> bytes:
 def _serialize_tensor(output: Output, dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
     reply = ModelInferResponse()
     parameters = reply.outputs.add(name=output.name, datatype=open_tensors.datatype_of(dtype), shape=shape).parameters
-    if output.shared:
-        parameters["shared_memory_region"].string_param = output.shared.region
-        parameters["shared_memory_offset"].int64_param = output.shared.offset
-        parameters["shared_memory_byte_size"].int64_param = output.shared.size
+    for name, value in zip(PLACE_PARAMETERS, output.shared or (), strict=False):
+        setattr(parameters[name], "string_param" if isinstance(value, str) else "int64_param", value)
     return reply.SerializeToString()
 
 

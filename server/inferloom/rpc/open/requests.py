@@ -1,16 +1,17 @@
-"""The codec of the Open Inference Protocol: a ModelInferRequest from its bytes, and results to those of its reply."""
+"""The codec of the Open Inference Protocol: what its two transports share, and its form for gRPC."""
 
 import asyncio
-from collections.abc import Mapping
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
 
 from inferloom.errors import InvalidArgumentError
 from inferloom.rpc.open import headers, replies
-from inferloom.rpc.open.headers import Output
+from inferloom.rpc.open.headers import Header, Output
 from inferloom.rpc.open.regions import Region, Regions
 from inferloom.rpc.status import explain
 from inferloom.serving import open_tensors
 from inferloom.serving.model import Model
-from inferloom.serving.replays import Write
+from inferloom.serving.replays import ReplayKey, Write
 from inferloom.serving.request import InferenceRequest, Results, Run
 from inferloom_client.codec import Payload
 
@@ -19,17 +20,18 @@ _THREADED_BYTES = 512 << 10
 
 
 class OpenRequest(InferenceRequest):
+    _outputs: Sequence[Output]
     _regions: Mapping[str, Region] = {}
     _shared_inputs: Mapping[str, Payload] = {}
 
-    def __init__(self, registered: Regions, on_stream: bool, buffer: bytes) -> None:
-        self._registered, self._on_stream, self._buffer = registered, on_stream, buffer
+    def __init__(self, registered: Regions) -> None:
+        self._registered = registered
 
-    def decode(self, fallback_id: str) -> None:
-        self.id, rest, self.payloads = headers.split(self._buffer)
-        self._header = header = headers.read_header(rest)
+    def _take(self, header: Header, size: int, replay_key: ReplayKey) -> None:
+        """A subclass calls it when it decodes, and sets the id and the payloads."""
+        self._header, self._outputs = header, header.outputs
         self.model, self.version, self.outputs = header.model, header.version, header.output_names
-        self.size, self.replay_key = len(self._buffer) + header.shared_input_bytes, ("open", rest)
+        self.size, self.replay_key = size + header.shared_input_bytes, replay_key
         self.sequence_id, self.sequence_start, self.sequence_end = header.sequence, header.start, header.end
         self.uses_shared_memory = bool(header.places)
 
@@ -67,20 +69,44 @@ class OpenRequest(InferenceRequest):
         )
 
     async def encode(self, model: Model, results: Results) -> bytes:
-        outputs, regions = self._outputs, self._regions
-        if regions and sum(results[output.name].nbytes for output in outputs) > _THREADED_BYTES:
-            parts, self.shared_bytes_written = await asyncio.to_thread(replies.write, model, outputs, results, regions)
-        else:
-            parts, self.shared_bytes_written = replies.write(model, outputs, results, regions)
-        return replies.finish(model, self.id, parts, self._on_stream)
+        if self._is_slow_to_write(results):
+            return self._finish(model, await asyncio.to_thread(self._write, model, results, self._regions))
+        return self._finish(model, self._write(model, results, self._regions))
 
     def replay_writer(self, model: Model) -> Write | None:
         if len(self.payloads) != len(self._header.inputs) or any(output.classes for output in self._outputs):
             return None
-        return lambda results: replies.write(model, self._outputs, results, {})[0]
+        return lambda results: self._write(model, results, {})
 
     def encode_replay(self, model: Model, body: bytes) -> bytes:
-        return replies.finish(model, self.id, [body], self._on_stream)
+        return self._finish(model, [body])
+
+    def _is_slow_to_write(self, results: Results) -> bool:
+        return bool(self._regions) and sum(results[each.name].nbytes for each in self._outputs) > _THREADED_BYTES
+
+    @abstractmethod
+    def _write(self, model: Model, results: Results, regions: Mapping[str, Region]) -> list[Payload]:
+        """The parts of the reply that do not depend on the request's id."""
+
+    @abstractmethod
+    def _finish(self, model: Model, parts: list[Payload]) -> bytes: ...
+
+
+class GrpcRequest(OpenRequest):
+    def __init__(self, registered: Regions, on_stream: bool, buffer: bytes) -> None:
+        super().__init__(registered)
+        self._on_stream, self._buffer = on_stream, buffer
+
+    def decode(self, fallback_id: str) -> None:
+        self.id, rest, self.payloads = headers.split(self._buffer)
+        self._take(headers.read_header(rest), len(self._buffer), ("open", rest))
 
     def encode_error(self, error: Exception) -> bytes:
         return replies.serialize_failure(self.id, explain(error)[1])
+
+    def _write(self, model: Model, results: Results, regions: Mapping[str, Region]) -> list[Payload]:
+        arrays, self.shared_bytes_written = replies.lay_out(model, self._outputs, results, regions)
+        return replies.write(model, self._outputs, arrays)
+
+    def _finish(self, model: Model, parts: list[Payload]) -> bytes:
+        return replies.finish(model, self.id, parts, self._on_stream)

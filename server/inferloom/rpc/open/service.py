@@ -17,7 +17,7 @@ from inferloom.rpc.open import descriptions
 from inferloom.rpc.open.headers import read_version
 from inferloom.rpc.open.loading import load_files
 from inferloom.rpc.open.regions import Regions
-from inferloom.rpc.open.requests import OpenRequest
+from inferloom.rpc.open.requests import GrpcRequest
 from inferloom.rpc.reading import parse
 from inferloom.rpc.status import Context, answering_errors
 from inferloom.serving import sources
@@ -35,7 +35,7 @@ _EXTENSIONS = (
     "model_configuration",
     "statistics",
 )
-_FILE = "file:"
+FILE_PARAMETER = "file:"
 
 
 class OpenService:
@@ -54,12 +54,10 @@ class OpenService:
         self._uploads = uploads
         self._access = access
         self._inference = inference
-        self._regions = Regions()
-
-    def handlers(self) -> dict[str, grpc.RpcMethodHandler]:
-        access = self._access
+        self.regions = Regions()
         use, share = access.require_use, access.require_shared_memory
-        calls: dict[str, tuple[Callable[[Credentials], None] | None, Callable[[Any], Awaitable[Message]]]] = {
+        # For each call but inference, what checks its caller, and what answers it.
+        self.calls: dict[str, tuple[Callable[[Credentials], None] | None, Callable[[Any], Awaitable[Message]]]] = {
             "ServerLive": (None, self._live),
             "ServerReady": (None, self._ready),
             "ModelReady": (use, self._model_ready),
@@ -80,9 +78,11 @@ class OpenService:
             "CudaSharedMemoryRegister": (use, _refuse_cuda_region),
             "CudaSharedMemoryUnregister": (use, _nothing),
         }
-        return {name: _unary(name, *call) for name, call in calls.items()} | {
-            "ModelInfer": self._inference.unary(partial(OpenRequest, self._regions, False)),
-            "ModelStreamInfer": self._inference.stream(partial(OpenRequest, self._regions, True)),
+
+    def handlers(self) -> dict[str, grpc.RpcMethodHandler]:
+        return {name: _unary(name, *call) for name, call in self.calls.items()} | {
+            "ModelInfer": self._inference.unary(partial(GrpcRequest, self.regions, False)),
+            "ModelStreamInfer": self._inference.stream(partial(GrpcRequest, self.regions, True)),
         }
 
     async def _live(self, _: messages.ServerLiveRequest) -> Message:
@@ -131,8 +131,8 @@ class OpenService:
         for key, parameter in request.parameters.items():
             if key == "config" and parameter.HasField("string_param"):
                 config = parameter.string_param
-            elif key.startswith(_FILE) and parameter.HasField("bytes_param"):
-                files[key.removeprefix(_FILE)] = parameter.bytes_param
+            elif key.startswith(FILE_PARAMETER) and parameter.HasField("bytes_param"):
+                files[key.removeprefix(FILE_PARAMETER)] = parameter.bytes_param
             else:
                 raise InvalidArgumentError(f"{name}: parameter {key!r} is neither config as text nor file: as bytes")
         if files:
@@ -149,7 +149,7 @@ class OpenService:
 
     async def _region_status(self, request: messages.SystemSharedMemoryStatusRequest) -> Message:
         reply = messages.SystemSharedMemoryStatusResponse()
-        for region in self._regions.named(request.name):
+        for region in self.regions.named(request.name):
             status = reply.regions[region.name]
             status.name, status.key, status.offset, status.byte_size = (
                 region.name,
@@ -160,11 +160,11 @@ class OpenService:
         return reply
 
     async def _register(self, request: messages.SystemSharedMemoryRegisterRequest) -> Message:
-        self._regions.register(request.name, request.key, request.offset, request.byte_size)
+        self.regions.register(request.name, request.key, request.offset, request.byte_size)
         return Empty()
 
     async def _unregister(self, request: messages.SystemSharedMemoryUnregisterRequest) -> Message:
-        self._regions.unregister(request.name)
+        self.regions.unregister(request.name)
         return Empty()
 
 

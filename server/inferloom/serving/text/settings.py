@@ -1,0 +1,20 @@
+"""What the operator says about a model's text task."""
+
+from dataclasses import dataclass
+
+TASKS = ("embed", "rerank", "classify")
+POOLINGS = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
+
+
+@dataclass(frozen=True)
+class TextSettings:
+    """What is None follows from the model's files."""
+
+    max_texts: int = 2048
+    max_text_bytes: int = 1 << 20
+    # One of TASKS, or "none".
+    task: str | None = None
+    pooling: str | None = None
+    normalize: bool | None = None
+    # In tokens, the special ones included.
+    max_length: int | None = None
