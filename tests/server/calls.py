@@ -1,8 +1,11 @@
-"""Calling a server the way other people's code does: with the generated stubs, or with the command."""
+"""Calling a server the way other people's code does: with the generated stubs, over HTTP, or with the command."""
 
+import http.client
+import json
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from typing import Any, NamedTuple
 
 import grpc
 import numpy as np
@@ -44,6 +47,30 @@ def refused(code, *phrases):
     status, text = (error.code, str(error)) if isinstance(error, InferloomError) else (error.code(), error.details())
     assert status.name == code, text
     assert [phrase for phrase in phrases if phrase not in text] == [], text
+
+
+class HttpReply(NamedTuple):
+    status: int
+    json: Any
+    headers: http.client.HTTPMessage
+
+    @classmethod
+    def read(cls, response):
+        return cls(response.status, json.loads(response.read() or b"null"), response.headers)
+
+    def require(self, status, *phrases):
+        """It is a failure of that status, whose message has every phrase."""
+        error = self.json["error"]
+        text = error if isinstance(error, str) else error["message"]
+        assert (self.status, [phrase for phrase in phrases if phrase not in text]) == (status, []), text
+
+
+def call(server, path, body=None, headers=None, method=None):
+    """A POST if there is a body, which is sent as JSON if it is a dict."""
+    with closing(http.client.HTTPConnection(server.http_address, timeout=60)) as connection:
+        content = json.dumps(body) if isinstance(body, dict) else body
+        connection.request(method or ("GET" if body is None else "POST"), path, content, headers or {})
+        return HttpReply.read(connection.getresponse())
 
 
 def health(address, service=""):

@@ -13,7 +13,7 @@ from tests.server import graphs
 from tests.server.calls import eventually
 from tests.server.gated import HOLD, Gate
 from tests.server.graphs import addend
-from tests.server.wires import KINDS, RefusedError, connect
+from tests.server.wires import ALL_KINDS, RefusedError, connect
 from tests.server_process import serve
 
 USER, ADMIN = "a-token-for-use", "a-token-for-admin"
@@ -48,7 +48,7 @@ def server(folder, gate):
         assert "Traceback" not in running.log()
 
 
-@pytest.fixture(params=KINDS)
+@pytest.fixture(params=ALL_KINDS)
 def wire(request, server):
     """Every test ends its sequences, so the ledger must be empty after it."""
     with connect(server, request.param, ADMIN) as wire:
@@ -282,7 +282,7 @@ def test_expiry_and_a_reload_leave_nothing_to_inherit(server, folder, wire, fail
 # Accounting and replays. The gate turns replays off, so these have the server that other files share.
 
 
-@pytest.fixture(params=KINDS)
+@pytest.fixture(params=ALL_KINDS)
 def ungated(request, shared_server):
     with connect(shared_server, request.param) as wire:
         yield wire

@@ -1,10 +1,12 @@
-"""The four ways to send an inference, behind one interface: each protocol, as a unary call and on a stream.
+"""The ways to send an inference, behind one interface: each gRPC protocol, unary and on a stream, and HTTP.
 
 They use no client library, so nothing is retried and nothing is read before a test asks for it.
 """
 
+import http.client
+import json
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import grpc
 import numpy as np
@@ -18,6 +20,16 @@ from tests.server.calls import request, tensor
 # With no probing, gRPC takes in only 64 KiB of a reply that nobody has asked for.
 OPTIONS = [("grpc.use_local_subchannel_pool", 1), ("grpc.max_receive_message_length", -1), ("grpc.http2.bdp_probe", 0)]
 CODES = {code.value[0]: code.name for code in grpc.StatusCode}
+HTTP_CODES = {
+    400: "INVALID_ARGUMENT",
+    401: "UNAUTHENTICATED",
+    403: "PERMISSION_DENIED",
+    404: "NOT_FOUND",
+    412: "FAILED_PRECONDITION",
+    413: "RESOURCE_EXHAUSTED",
+    503: "UNAVAILABLE",
+}
+JSON_LENGTH = "Inference-Header-Content-Length"
 
 
 class RefusedError(Exception):
@@ -87,7 +99,45 @@ class Open:
         }
 
 
+class Body(bytes):
+    """With the `model` that it is for, and the `length` of its JSON."""
+
+
+class Rest:
+    expired = Open.expired
+
+    def write(self, model, feeds, outputs=(), sequence=0, start=False, end=False, limit=0, fault=None):
+        given = {"sequence_id": sequence, "sequence_start": start, "sequence_end": end, "timeout": int(limit * 1e6)}
+        inputs = [
+            {"name": name, "datatype": open_tensors.datatype_of(array.dtype), "shape": array.shape}
+            | {"parameters": {"binary_data_size": array.nbytes}}
+            for name, array in feeds.items()
+        ]
+        wanted, payloads = [{"name": name} for name in outputs], [array.tobytes() for array in feeds.values()]
+        if fault == "encoding":
+            wanted[0]["parameters"] = {"classification": 1}
+        elif fault == "shared memory":
+            inputs[0]["parameters"], payloads[0] = {"shared_memory_region": "absent", "shared_memory_byte_size": 4}, b""
+        head = json.dumps({"inputs": inputs, "outputs": wanted, "parameters": given | {"binary_data_output": True}})
+        body = Body(b"".join([head.encode(), *payloads]))
+        body.model, body.length = model, len(head)
+        return body
+
+    def read(self, response):
+        body = response.read()
+        if response.status != 200:
+            raise RefusedError(HTTP_CODES[response.status], json.loads(body)["error"])
+        results, start = {}, int(response.headers[JSON_LENGTH])
+        for each in json.loads(body[:start])["outputs"]:
+            results[each["name"]] = np.ndarray(each["shape"], open_tensors.TYPES[each["datatype"]], body, start)
+            start += each["parameters"]["binary_data_size"]
+        assert start == len(body)
+        return results
+
+
+# Those in which one connection carries many requests at once.
 KINDS = {"v1": (Native(), False), "v1-stream": (Native(), True), "open": (Open(), False), "open-stream": (Open(), True)}
+ALL_KINDS = [*KINDS, "http"]
 
 
 class Sent:
@@ -144,7 +194,45 @@ class Wire:
         return self.send(model, feeds, **options).result()
 
 
+class HttpSent:
+    """One request, on a connection of its own."""
+
+    def __init__(self, wire, body, timeout):
+        self._protocol, self._connection = wire.protocol, http.client.HTTPConnection(wire.address, timeout=timeout)
+        headers = {JSON_LENGTH: body.length} | ({"Authorization": f"Bearer {wire.token}"} if wire.token else {})
+        self._connection.request("POST", f"/v2/models/{body.model}/infer", body, headers)
+
+    def result(self):
+        try:
+            return self._protocol.read(self._connection.getresponse())
+        except TimeoutError:
+            raise RefusedError("DEADLINE_EXCEEDED", "the client gave up") from None
+        finally:
+            self.cancel()
+
+    def cancel(self):
+        self._connection.close()
+
+
+class HttpWire(Wire):
+    def __init__(self, address, token):
+        self.protocol, self.on_stream, self.address, self.token, self._sent = Rest(), False, address, token, []
+
+    def send_all(self, messages, timeout=120):
+        (body,) = messages
+        self._sent.append(HttpSent(self, body, timeout))
+        return self._sent[-1]
+
+    def close(self):
+        for sent in self._sent:
+            sent.cancel()
+
+
 @contextmanager
 def connect(server, kind, token=None):
-    with grpc.insecure_channel(server.address, OPTIONS) as channel:
-        yield Wire(channel, kind, token)
+    if kind == "http":
+        with closing(HttpWire(server.http_address, token)) as wire:
+            yield wire
+    else:
+        with grpc.insecure_channel(server.address, OPTIONS) as channel:
+            yield Wire(channel, kind, token)

@@ -35,21 +35,17 @@ class Route:
 
 
 class Router:
-    """Of two routes that match, the first counts."""
+    """A path has one method. Of two routes that match, the first counts."""
 
     def __init__(self, routes: Sequence[Route]) -> None:
         self._patterns = [(re.compile(PARAMETER.sub(_group, route.path)), route) for route in routes]
 
-    def find(self, method: str, raw_path: str) -> tuple[Route, dict[str, str]] | None:
-        """The route and its parameters. If the path has routes but none for that method, the first of them."""
-        other = None
+    def find(self, raw_path: str) -> tuple[Route, dict[str, str]] | None:
+        """The route and its parameters."""
         for pattern, route in self._patterns:
             if match := pattern.fullmatch(raw_path):
-                found = route, {name: _unquote(text) for name, text in match.groupdict().items()}
-                if route.method == method:
-                    return found
-                other = other or found
-        return other
+                return route, {name: _unquote(text) for name, text in match.groupdict().items()}
+        return None
 
 
 def _group(parameter: re.Match[str]) -> str:

@@ -150,10 +150,10 @@ class HttpServer(web.Server):
             raise UnavailableError(f"{most} HTTP requests are under way (--max-http-connections); try again later")
         if method == "OPTIONS":
             return Reply(b"", 204, preflight(exchange.headers))
-        if (found := self._router.find(method := "GET" if method == "HEAD" else method, path)) is None:
+        if (found := self._router.find(path)) is None:
             raise NotFoundError(f"nothing is served at {path!r}; /openapi.json lists the paths")
         route, exchange.parameters = found
-        if route.method != method:
+        if route.method != ("GET" if method == "HEAD" else method):
             raise WrongMethodError(route.path, route.method)
         return await route.handle(exchange)
 
