@@ -25,7 +25,7 @@ ENV PATH=/opt/inferloom/bin:$PATH \
     INFERLOOM_HOST=0.0.0.0 \
     XDG_CACHE_HOME=/var/cache/inferloom
 USER 10001:10001
-EXPOSE 8001 8002
+EXPOSE 8000 8001 8002
 HEALTHCHECK --interval=10s --timeout=5s --start-period=10m CMD ["python", "/opt/healthcheck.py"]
 ENTRYPOINT ["inferloom"]
 CMD ["serve", "/models"]

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -42,7 +42,7 @@ class Figures(NamedTuple):
 def side_by_side(settings: Settings, ours: Path, theirs: Path | None, config: str) -> Iterator[dict[str, str]]:
     """The address of each. Triton gets `config` and runs the file `theirs`, or with none, returns its input."""
     threads = max(settings.threads)
-    flags = ("--threads", threads, "--backends", ",".join(settings.backends), "--cache-dir", settings.cache_dir)
+    flags = settings.server_flags
     config += f'\nbackend: "python" parameters {{ key: "threads" value {{ string_value: "{threads}" }} }}'
     with _triton(theirs, config) as address, serve(f"{MODEL}={ours}", *flags, "--allow-shared-memory") as server:
         yield {TRITON: address, OURS: server.address}
@@ -59,23 +59,28 @@ def infer(address: str, feeds: Tensors) -> Tensors:
 
 
 def drive_in_turns(addresses: Mapping[str, str], options: Sequence[object], rounds: int) -> dict[str, list[Figures]]:
+    return in_turns(addresses, lambda address: drive(address, options), rounds)
+
+
+def in_turns(addresses: Mapping[str, str], turn: Callable[[str], Figures], rounds: int) -> dict[str, list[Figures]]:
     """The order reverses every round."""
     figures: dict[str, list[Figures]] = {name: [] for name in addresses}
     order = list(addresses)
     for _ in range(rounds):
         for name in order:
-            figures[name].append(drive(addresses[name], options))
+            figures[name].append(turn(addresses[name]))
         order.reverse()
     return figures
 
 
 def drive(address: str, options: Sequence[object]) -> Figures:
-    """Three windows, whether or not they agree: the rounds show how steady the machine was."""
+    """Three windows, whether or not they agree: the rounds show how steady the machine was. A URL is for HTTP."""
+    protocol, _, address = address.rpartition("://")
     time.sleep(_PAUSE_SECONDS)
     with tempfile.NamedTemporaryFile("r") as report:
         windows = ("--measurement-interval", _WINDOW_MILLISECONDS, "--stability-percentage", 999)
-        words = (*programs.perf_analyzer(), "-i", "grpc", "-u", address, "-m", MODEL, "-f", report.name, *windows)
-        done = subprocess.run(list(map(str, (*words, *options))), capture_output=True, text=True)
+        words = (*programs.perf_analyzer(), "-i", protocol or "grpc", "-u", address, "-m", MODEL, "-f", report.name)
+        done = subprocess.run(list(map(str, (*words, *windows, *options))), capture_output=True, text=True)
         if done.returncode:
             raise RuntimeError(f"perf_analyzer failed:\n{done.stdout}{done.stderr}")
         (row,) = csv.DictReader(report)

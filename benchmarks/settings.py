@@ -17,6 +17,10 @@ class Settings:
     backends: list[str]
     cache_dir: Path
 
+    @property
+    def server_flags(self) -> tuple[object, ...]:
+        return "--threads", max(self.threads), "--backends", ",".join(self.backends), "--cache-dir", self.cache_dir
+
     def load(self, name: str, threads: int, precision: str = "fp32") -> inferloom.Network:
         return inferloom.load(
             networks.path(name), backends=self.backends, precision=precision, threads=threads, cache_dir=self.cache_dir

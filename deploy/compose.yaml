@@ -13,6 +13,7 @@ services:
       INFERLOOM_ADMIN_TOKEN: ${INFERLOOM_ADMIN_TOKEN:-}
       INFERLOOM_TOKEN: ${INFERLOOM_TOKEN:-}
     ports:
+      - 127.0.0.1:${HTTP_PORT:-8000}:8000
       - 127.0.0.1:${GRPC_PORT:-8001}:8001
     volumes:
       - type: bind

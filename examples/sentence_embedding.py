@@ -8,7 +8,7 @@ import argparse
 import sys
 
 import numpy as np
-from sentence_search import REPOSITORY, SENTENCES
+from sentence_search import SENTENCES
 from tokenizers import Padding, Tokenizer
 
 from inferloom_client import Client, InferloomError
@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("--server", default="localhost:8001", metavar="HOST:PORT")
     arguments = parser.parse_args()
 
-    tokenizer = Tokenizer.from_pretrained(REPOSITORY).compile()
+    tokenizer = Tokenizer.from_pretrained("Xenova/all-MiniLM-L6-v2").compile()
     encodings = tokenizer.encode_batch([arguments.query, *arguments.sentences], padding=Padding())
     inputs = {
         "input_ids": [encoding.ids for encoding in encodings],

@@ -8,11 +8,9 @@ import argparse
 import sys
 
 import numpy as np
-from tokenizers import CompiledTokenizer, Padding, Tokenizer
 
 from inferloom_client import Client, InferloomError
 
-REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 SENTENCES = [
     "Simmer the lentils with garlic and serve them over rice for dinner.",
     "The night train to Vienna leaves from platform four.",
@@ -25,20 +23,6 @@ SENTENCES = [
 ]
 
 
-def embed(client: Client, tokenizer: CompiledTokenizer, texts: list[str]) -> np.ndarray:
-    """One unit vector for each text: the mean of its tokens' vectors, padding left out."""
-    encodings = tokenizer.encode_batch(texts, padding=Padding())
-    mask = np.array([encoding.attention_mask for encoding in encodings])
-    inputs = {
-        "input_ids": [encoding.ids for encoding in encodings],
-        "token_type_ids": [encoding.type_ids for encoding in encodings],
-        "attention_mask": mask,
-    }
-    tokens = client.infer("minilm", inputs)["last_hidden_state"]
-    sums = (tokens * mask[:, :, None]).sum(axis=1)
-    return sums / np.linalg.norm(sums, axis=1, keepdims=True)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("query")
@@ -46,9 +30,8 @@ def main() -> None:
     parser.add_argument("--server", default="localhost:8001", metavar="HOST:PORT")
     arguments = parser.parse_args()
 
-    tokenizer = Tokenizer.from_pretrained(REPOSITORY).compile()
     with Client(arguments.server) as client:
-        vectors = embed(client, tokenizer, [arguments.query, *arguments.sentences])
+        vectors = client.embed("minilm", [arguments.query, *arguments.sentences])
 
     similarities = vectors[1:] @ vectors[0]
     for index in np.argsort(-similarities)[:3]:

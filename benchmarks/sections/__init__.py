@@ -2,6 +2,7 @@
 
 from benchmarks.sections import (
     batching,
+    embeddings,
     engine,
     files,
     gradient,
@@ -34,4 +35,6 @@ SECTIONS = {
     "symbols": symbols.SECTION,
     "served": served.SECTION,
     "transport": transport.SECTION,
+    "http": transport.HTTP,
+    "embeddings": embeddings.SECTION,
 }

@@ -1,4 +1,4 @@
-"""The round trip of a network that does nothing, with one request in flight, against Triton's."""
+"""The round trip of a network that does nothing, with one request in flight, against Triton's and over HTTP."""
 
 import tempfile
 from collections.abc import Iterator
@@ -15,6 +15,7 @@ from benchmarks.servers import MODEL, OURS, TRITON
 from benchmarks.settings import Settings
 from benchmarks.timing import alternate, median_times, speed_up
 from inferloom_client import Client
+from tests.server_process import serve
 
 _SMALL, _LARGE = 16, 4_000_000
 _CASES = {
@@ -46,6 +47,21 @@ def measure(settings: Settings) -> Iterator[Row]:
             yield _row("16 MB, our shared memory", times)
 
 
+def measure_http(settings: Settings) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(onnx.parser.parse_model(_IDENTITY), file := Path(folder, f"{MODEL}.onnx"))
+        with serve(file, *settings.server_flags) as server:
+            for form in ("binary", "json"):
+                forms = ("--input-tensor-format", form, "--output-tensor-format", form)
+
+                def turn(address: str, forms: tuple[str, ...] = forms) -> servers.Figures:
+                    return servers.drive(address, ("--shape", f"x:{_SMALL}", *forms * (address == server.url)))
+
+                runs = servers.in_turns({"gRPC": server.address, "HTTP": server.url}, turn, settings.rounds)
+                times = {name: [run.median for run in each] for name, each in runs.items()}
+                yield {"request": f"64 B, {form}", **median_times(times), **speed_up(times["gRPC"], times["HTTP"])}
+
+
 def _row(case: str, times: dict[str, list[float]]) -> Row:
     return {"request": case, **median_times(times), **speed_up(times[TRITON], times[OURS])}
 
@@ -55,5 +71,11 @@ SECTION = Section(
     "perf_analyzer drives both over TCP, except that in the last row our Python client drives inferloom. "
     "Triton 2.51 runs a model.py that returns its input.",
     measure,
+    (),
+)
+HTTP = Section(
+    "HTTP against our own unary gRPC: an identity model's median round trip",
+    "perf_analyzer drives both. Speed-up: gRPC's time divided by HTTP's.",
+    measure_http,
     (),
 )

@@ -1,10 +1,17 @@
-# Every call goes to the next healthy server among the addresses in REPLICAS. A stream stays on one.
+# Every call goes to the next healthy server among the addresses in REPLICAS, for gRPC, or in HTTP_REPLICAS.
+# A stream stays on one.
 http:
   routers:
     inferloom:
+      entryPoints: [grpc]
       rule: PathPrefix(`/`)
       middlewares: [retry]
       service: inferloom
+    inferloom-http:
+      entryPoints: [http]
+      rule: PathPrefix(`/`)
+      middlewares: [retry]
+      service: inferloom-http
   middlewares:
     # Only a call that reached no server is tried again.
     retry:
@@ -20,4 +27,14 @@ http:
         servers:
           # {{ range splitList " " (env "REPLICAS") }}
           - url: "h2c://{{ . }}"
+          # {{ end }}
+    inferloom-http:
+      loadBalancer:
+        healthCheck:
+          path: /v2/health/ready
+          interval: 1s
+          timeout: 2s
+        servers:
+          # {{ range splitList " " (env "HTTP_REPLICAS") }}
+          - url: "http://{{ . }}"
           # {{ end }}

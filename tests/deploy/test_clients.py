@@ -10,9 +10,12 @@ import numpy as np
 import pytest
 
 from benchmarks import programs
+from inferloom_client import Client
 from tests.deploy.outside import DIGITS, MARKS, ROOT, SEVEN, program, run
 from tests.protocol import models
+from tests.server.calls import call
 from tests.server_process import serve
+from tests.text import tiny
 
 pytestmark = MARKS
 
@@ -21,23 +24,42 @@ pytestmark = MARKS
 def server(tmp_path_factory):
     recurrent = models.write(tmp_path_factory.mktemp("models") / "recurrent", {1: models.recurrent()})
     (recurrent / "model.toml").write_text('state = { total = "next_total", product = "next_product" }')
-    with serve(DIGITS, recurrent, "--allow-folder", DIGITS.parent, "--allow-shared-memory") as running:
+    embedder = tiny.write(recurrent.with_name("embedder"), tiny.encoder())
+    with serve(DIGITS, recurrent, embedder, "--allow-folder", DIGITS.parent, "--allow-shared-memory") as running:
         yield running
 
 
 def test_kserve(server):
     script = Path(__file__).with_name("kserve_side.py")
-    answer = run(program("python"), "-P", script, "call", server.address, SEVEN, env={"PYTHONPATH": ROOT / "client"})
-    assert json.loads(answer) == [7, 7]
+    answer = run(
+        program("python"), "-P", script, "call", server.address, server.url, SEVEN, env={"PYTHONPATH": ROOT / "client"}
+    )
+    assert json.loads(answer) == [7] * 4
+
+
+def test_langchain(server):
+    python, texts = programs.from_pypi("langchain", ["langchain-openai==1.8.11"]) / "bin/python", ["a b", "", "\u732b"]
+    answer = run(python, "-P", Path(__file__).with_name("langchain_side.py"), f"{server.url}/v1", "embedder", *texts)
+    with Client(server.address) as client:
+        assert json.loads(answer) == client.embed("embedder", [*texts, texts[0]]).tolist()
+
+
+def test_the_openapi_description_is_valid(server):
+    validator = programs.from_pypi("openapi", ["openapi-spec-validator==0.7.2"]) / "bin/openapi-spec-validator"
+    assert "OK" in run(validator, "-", input=json.dumps(call(server, "/openapi.json").json))
 
 
 @pytest.mark.parametrize(
     "options",
     [
-        "-m digits",
-        "-m digits -b 4 --async --streaming",
-        "-m digits --shared-memory system",
-        "-m recurrent --async --streaming --sequence-length 5",
+        "-i grpc -m digits",
+        "-i grpc -m digits -b 4 --async --streaming",
+        "-i grpc -m digits --shared-memory system",
+        "-i grpc -m recurrent --async --streaming --sequence-length 5",
+        "-i http -m digits",
+        "-i http -m digits -b 4 --async --input-tensor-format json --output-tensor-format json",
+        "-i http -m digits --shared-memory system",
+        "-i http -m recurrent --sequence-length 5",
     ],
 )
 def test_perf_analyzer(server, options, tmp_path):
@@ -46,7 +68,7 @@ def test_perf_analyzer(server, options, tmp_path):
 
     before = failures(), server.metric("inferloom_shared_memory_bytes_total")
     quick = ("--measurement-interval", 300, "--stability-percentage", 999, "--concurrency-range", 2)
-    target = ("-i", "grpc", "-u", server.address, "-f", tmp_path / "report.csv")
+    target = ("-u", server.http_address if "-i http" in options else server.address, "-f", tmp_path / "report.csv")
     run(*programs.perf_analyzer(), *target, *quick, *options.split(), timeout=120)
     (row,) = csv.DictReader((tmp_path / "report.csv").read_text().splitlines())
     assert float(row["Inferences/Second"]) > 0 and int(row["Server Compute Infer"]) > 0

@@ -14,6 +14,7 @@ from tritonclient.grpc import InferenceServerClient
 
 from inferloom_client import Client, InferloomError
 from tests.deploy.outside import DEPLOY, DIGITS, MARKS, ROOT, SEVEN, compose, eventually, run
+from tests.server.calls import call
 from tests.server_process import environment, serve
 
 pytestmark = MARKS
@@ -79,7 +80,7 @@ def test_it_starts_as_compose_starts_it(image):
     assert list(image.root.glob("opt/inferloom/lib/*/site-packages/inferloom/cli/__pycache__/serve.*.pyc"))
     service = compose()["services"]["inferloom"]
     with image.start(service["command"], service["environment"]) as server, Client(server.address) as client:
-        assert image.is_healthy(server)
+        assert image.is_healthy(server) and call(server, "/v2/health/ready").json == {"ready": True}
         assert client.infer("digits", json.loads(SEVEN.read_text()))["probabilities"].argmax() == 7
         with pytest.raises(InferloomError, match=r"needs an admin token.*INFERLOOM_ADMIN_TOKEN") as refusal:
             client.load("sent", DIGITS)

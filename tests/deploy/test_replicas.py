@@ -3,9 +3,11 @@
 import json
 import threading
 import time
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 from tritonclient.grpc import InferenceServerClient
 from tritonclient.utils import InferenceServerException
 
@@ -20,10 +22,14 @@ pytestmark = MARKS
 SENDERS, MOST_REQUESTS = 4, 50_000
 
 
-def test_replicas_share_one_connection_and_one_stops_without_loss(tmp_path):
+@pytest.mark.parametrize("protocol", ["grpc", "http"])
+def test_replicas_share_the_requests_and_one_stops_without_loss(tmp_path, protocol):
+    http_address = f"127.0.0.1:{free_port()}"
     services, address = compose("replicas")["services"], f"127.0.0.1:{free_port()}"
     flags = [
-        flag.replace("=:8001", f"={address}").replace("/etc/traefik", str(DEPLOY / "traefik"))
+        flag.replace("=:8001", f"={address}")
+        .replace("=:8000", f"={http_address}")
+        .replace("/etc/traefik", str(DEPLOY / "traefik"))
         for flag in services["traefik"]["command"]
     ]
     arguments = (DIGITS, "--watch", "--watch-interval", 0.2, "--keep-uploads", tmp_path / "uploads")
@@ -33,21 +39,43 @@ def test_replicas_share_one_connection_and_one_stops_without_loss(tmp_path):
     def answered(server):
         return server.metric("inferloom_requests_total", outcome="ok")
 
+    def over_grpc():
+        return triton.infer("digits", image, client_timeout=60).as_numpy("probabilities")
+
+    def over_http():
+        tensor = {
+            "name": "image",
+            "datatype": "FP32",
+            "shape": [1, 1, 8, 8],
+            "data": json.loads(SEVEN.read_text())["image"],
+        }
+        body = json.dumps({"inputs": [tensor]}).encode()
+        with urllib.request.urlopen(f"http://{http_address}/v2/models/digits/infer", body, timeout=60) as reply:
+            return json.load(reply)["outputs"][0]["data"]
+
     def send():
-        """Triton's client never tries again, so a lost request shows."""
+        """Neither client tries again, so a lost request shows."""
         for _ in range(MOST_REQUESTS):
             if done.wait(0.001):
                 return
-            assert triton.infer("digits", image, client_timeout=60).as_numpy("probabilities").argmax() == 7
+            assert np.argmax(over_grpc() if protocol == "grpc" else over_http()) == 7
 
     with (
         serve(*arguments, env=settings) as first,
         serve(*arguments, env=settings) as second,
-        running(program("traefik"), *flags, env={"REPLICAS": f"{first.address} {second.address}"}),
+        running(
+            program("traefik"),
+            *flags,
+            env={
+                "REPLICAS": f"{first.address} {second.address}",
+                "HTTP_REPLICAS": f"{first.http_address} {second.http_address}",
+            },
+        ),
         InferenceServerClient(address) as triton,
         Client(address) as client,
     ):
         eventually(triton.is_server_ready, ignoring=InferenceServerException)
+        eventually(over_http, ignoring=OSError)
         with streaming(triton) as reply:
             for _ in range(2):
                 triton.async_stream_infer("digits", image)

@@ -38,7 +38,7 @@ def test_sentence_search_puts_the_closest_meaning_first(address, arguments, best
     assert best in python("examples/sentence_search.py", *arguments, "--server", address)[0]
 
 
-def test_the_embedding_model_scores_as_pooling_in_the_client_does(address):
+def test_the_embedding_model_scores_as_the_text_task_does(address):
     served, pooled = (
         python(f"examples/sentence_{each}.py", "My wifi is broken", "--server", address)
         for each in ("embedding", "search")

@@ -12,6 +12,7 @@ import pytest
 from benchmarks import inputs, networks
 from benchmarks.accuracy import require_close
 from benchmarks.peers import onnx_runtime
+from tests.server import calls
 from tests.server_process import environment, serve
 
 pytestmark = [pytest.mark.models, pytest.mark.timeout(1800)]
@@ -25,6 +26,7 @@ import sys, numpy as np
 from inferloom_client import Client
 with Client(sys.argv[1]) as client:
     np.savez("answer.npz", **client.infer("minilm", dict(np.load("feeds.npz"))))
+    assert client.embed("minilm", ["Hello"]).shape == (1, 384)
 """
 
 
@@ -62,6 +64,13 @@ def test_an_installed_server_serves_minilm(source, tmp_path):
     with serve(MINILM, program=[inferloom], cwd=tmp_path, env=CLEAN) as server:
         call = ["infer", "minilm", "feeds.npz", "--save", "answer.npz", "--server", server.address]
         check_answer(tmp_path, inferloom, *call)
+        (vector,) = json.loads(
+            run(inferloom, "embed", "minilm", "Hello", "--json", "--server", server.address, cwd=tmp_path)
+        )
+        assert (
+            calls.call(server, "/v1/embeddings", {"model": "minilm", "input": "Hello"}).json["data"][0]["embedding"]
+            == vector
+        )
 
 
 def test_the_client_installs_alone(tmp_path):

@@ -15,7 +15,7 @@ from inferloom.serving.metrics import Metrics
 from inferloom_client._network import RemoteNetwork
 from inferloom_client._registry import RemoteRegistry
 from inferloom_client._workspace import Workspace
-from inferloom_client.v1 import graph_pb2, inference_pb2, network_pb2, registry_pb2, tensor_pb2
+from inferloom_client.v1 import graph_pb2, inference_pb2, network_pb2, registry_pb2, tensor_pb2, text_pb2
 from tests.server import graphs
 
 PINNED = Path(__file__).with_name("public_names.txt")
@@ -73,7 +73,9 @@ def command_names():
 
 
 def wire_names():
-    for file in (each.DESCRIPTOR for each in (graph_pb2, inference_pb2, network_pb2, registry_pb2, tensor_pb2)):
+    for file in (
+        each.DESCRIPTOR for each in (graph_pb2, inference_pb2, network_pb2, registry_pb2, tensor_pb2, text_pb2)
+    ):
         for service in file.services_by_name.values():
             yield from (f"rpc {method.full_name}" for method in service.methods)
         for outer in file.message_types_by_name.values():

@@ -39,6 +39,8 @@ spec:
           ports:
             - name: grpc
               containerPort: 8001
+            - name: http
+              containerPort: 8000
             - name: metrics
               containerPort: 8002
           # Health is NOT_SERVING until the models have loaded, so they get ten minutes before liveness counts.

@@ -9,6 +9,10 @@ spec:
       port: 8001
       targetPort: grpc
       appProtocol: kubernetes.io/h2c
+    - name: http
+      port: 8000
+      targetPort: http
+      appProtocol: http
 ---
 # Resolves to every ready pod, for clients that balance by themselves.
 apiVersion: v1
@@ -21,3 +25,6 @@ spec:
     - name: grpc
       port: 8001
       targetPort: grpc
+    - name: http
+      port: 8000
+      targetPort: http

@@ -7,7 +7,7 @@ spec:
     prometheus.kserve.io/port: "8002"
     prometheus.kserve.io/path: /metrics
   supportedModelFormats:
-    # It answers gRPC only, so an InferenceService must ask for it by name.
+    # KServe routes only gRPC to it, so an InferenceService must ask for it by name. ../kserve-http is for HTTP.
     - name: onnx
       version: "1"
       autoSelect: false
@@ -15,7 +15,7 @@ spec:
   containers:
     - name: kserve-container
       image: inferloom:cpu
-      args: [serve, "{{.Name}}=/mnt/models", --port=8001, --metrics-port=8002, --drain-delay=4]
+      args: [serve, "{{.Name}}=/mnt/models", --port=8001, --http-port=8000, --metrics-port=8002, --drain-delay=4]
       ports:
         - name: h2c
           containerPort: 8001
