@@ -71,7 +71,7 @@ lock: $(INSTALLED)  ## Rewrite requirements-dev.txt from pyproject.toml
 	$(BIN)/uv pip compile --quiet pyproject.toml --group dev --universal --python-version 3.11 \
 		--no-header --no-annotate --output-file requirements-dev.txt
 
-bench: $(INSTALLED)  ## Measure speed and memory beside ONNX Runtime, OpenVINO and Triton
+bench: $(INSTALLED)  ## Measure speed and memory beside ONNX Runtime, OpenVINO, Triton and other servers
 	$(BIN)/python -m benchmarks
 
 soak: $(INSTALLED)  ## Overload a server for ten minutes, with faults and reloads (DURATION=60 for less)

@@ -42,11 +42,12 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: docker compose up --build --wait
-      - name: Read a seven through the published port
+      - name: Read a seven through the published ports
         run: |
           timeout 60 bash -c 'until docker run --rm --network host inferloom:cpu list; do sleep 2; done'
           docker run --rm --interactive --network host inferloom:cpu infer digits - --json \
             < ../examples/digits/seven.json | jq --exit-status '.probabilities[0][7] > 0.9'
+          curl --fail --retry 10 --retry-all-errors localhost:8000/v2/models/digits/ready
       - name: Prometheus scrapes every server
         run: |
           for _ in $(seq 30); do
