@@ -1,21 +1,13 @@
-"""Tree ensembles. Every spelling becomes one set of tables, in which all the trees of all the rows descend in step.
-
-The leaves come first in the tables and lead to themselves, so a descent that ends early simply waits. Every other node
-has a feature, a threshold, and three children: for a value up to the threshold, for one above it, and for NaN.
-"""
+"""Tree ensembles as ONNX spells them. Each is composed round the one operator of `forests`."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from inferloom.graph import sizes
-from inferloom.graph.facts import Fact
-from inferloom.graph.sizes import Shape
-from inferloom.ops.base import INTERNAL, Call, Tensor, define
+from inferloom.ops.base import INTERNAL, Call
 from inferloom.ops.classical import ML, as_rows, best, class_labels, either, transformed
 from inferloom.ops.composing import Wire, Writer, composes
-
-DEEPEST = 4096
+from inferloom.ops.forests import COMBINERS, Tests, levels, tables_of
 
 _MODES = ["BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ", "BRANCH_MEMBER"]
 _LEQ, _LT, _GTE, _GT, _EQ, _NEQ, _MEMBER = range(len(_MODES))
@@ -122,56 +114,55 @@ def _within(call: Call, numbers: np.ndarray, limit: Any) -> np.ndarray:
     return numbers
 
 
-def _tables(call: Call, forest: _Forest, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The feature, the threshold and the children of each node."""
-    modes, swaps = _within(call, forest.modes, len(_MODES)), np.isin(forest.modes, (_GTE, _GT, _NEQ))
-    features, splits = _within(call, forest.features, 2**31), forest.splits.copy()
-    is_strict = np.isin(modes, (_LT, _GTE))
-    missing = np.where(forest.missing_is_true | (modes == _NEQ), forest.if_true, forest.if_false)
-    low, high = np.where(swaps, forest.if_false, forest.if_true), np.where(swaps, forest.if_true, forest.if_false)
-
-    # A test for equality is two comparisons, and one for membership is a chain of those.
-    added: list[tuple[int, float, bool, int, int]] = []
-    members = iter(forest.members)
-    for node in np.flatnonzero(modes >= _EQ):
-        among = np.sort(next(members, np.empty(0)) if modes[node] == _MEMBER else splits[node : node + 1])
-        equal, unequal = low[node], high[node]
-        rest = unequal
-        for member in among[::-1]:
-            first = forest.leaves + len(modes) + len(added)
-            added += [(features[node], member, True, unequal, equal), (features[node], member, False, first, rest)]
-            rest = first + 1
-        low[node], high[node], splits[node] = rest, rest, 0
-    if added:
-        columns = zip((features, splits, is_strict, low, high), zip(*added, strict=True), strict=True)
-        features, splits, is_strict, low, high = (np.append(*pair) for pair in columns)
-        missing = np.append(missing, high[len(missing) :])
-
-    # The largest number of this type that passes the test.
+def _up_to(limits: np.ndarray, is_strict: Any, dtype: np.dtype) -> np.ndarray:
+    """The largest number of this type that is not above each limit, or that is below it. NaN if there is none."""
     with np.errstate(over="ignore"):
-        nearest = splits.astype(dtype)
-        fails = np.where(is_strict, nearest >= splits, nearest > splits)
-        thresholds = np.where(fails, np.nextafter(nearest, dtype.type(-np.inf)), nearest)
-    low = np.where(is_strict & (splits == -np.inf), high, low)
-    children = np.concatenate([np.arange(forest.leaves).repeat(3).reshape(-1, 3), np.stack([low, high, missing], 1)])
-    before = (forest.leaves, 0)
-    return np.pad(features, before).astype(np.int32), np.pad(thresholds, before), children.astype(np.int32)
+        nearest = limits.astype(dtype)
+        fails = np.where(is_strict, nearest >= limits, nearest > limits)
+        largest = np.where(fails, np.nextafter(nearest, dtype.type(-np.inf)), nearest)
+    return np.where(is_strict & (limits == -np.inf), np.nan, largest)
 
 
-def _trees_of_nodes(call: Call, forest: _Forest, children: np.ndarray) -> tuple[np.ndarray | None, int]:
-    """The tree of each node, unless trees share nodes, and the longest descent."""
-    owners = np.full(len(children), -1)
-    nodes, trees, is_shared = forest.roots, np.arange(len(forest.roots)), False
-    for depth in range(DEEPEST + 1):
-        owners[nodes] = np.where(owners[nodes] < 0, trees, owners[nodes])
-        is_shared |= bool((owners[nodes] != trees).any())
-        if not (inner := nodes >= forest.leaves).any():
-            return None if is_shared else owners, depth
-        reached, by = children[nodes[inner]].ravel(), trees[inner].repeat(3)
-        nodes, first, again = np.unique(reached, return_index=True, return_inverse=True)
-        trees = by[first]
-        is_shared |= bool((trees[again] != by).any())
-    raise ValueError(f"one of its trees has a cycle or is more than {DEEPEST} deep")
+def _tests(call: Call, forest: _Forest, dtype: np.dtype) -> Tests:
+    modes, features = _within(call, forest.modes, len(_MODES)), _within(call, forest.features, 2**31)
+    splits, is_order = forest.splits, modes < _EQ
+    # NaN fails every test, so where it is to go the true way, the opposite is asked.
+    is_turned = np.where(is_order, forest.missing_is_true, modes == _NEQ)
+    is_lower_bound = np.isin(modes, (_GTE, _GT)) != is_turned
+    is_strict = is_order & (np.isin(modes, (_LT, _GT)) != is_turned)
+    low = np.where(is_order & ~is_lower_bound, -np.inf, -_up_to(-splits, is_strict, dtype))
+    high = np.where(is_order & is_lower_bound, np.inf, _up_to(splits, is_strict, dtype))
+    bounds = np.stack([low, high], 1)
+    bounds[is_order & is_turned & np.isnan(splits)] = -np.inf, np.inf
+    children = np.stack([forest.if_false, forest.if_true], 1)
+    children[is_turned] = children[is_turned, ::-1]
+
+    # Membership is a chain of tests for equality. Either kind follows a test for NaN, if that is to pass.
+    added: list[tuple[float, ...]] = []
+    members = iter(forest.members)
+    for node in np.flatnonzero((modes == _MEMBER) | ((modes == _EQ) & forest.missing_is_true)):
+        among = next(members, np.empty(0)) if modes[node] == _MEMBER else splits[node : node + 1]
+        rest, equal = children[node]
+        for pair in zip(-_up_to(-among, np.False_, dtype), _up_to(among, np.False_, dtype), strict=True):
+            added.append((features[node], *pair, rest, equal))
+            rest = forest.leaves + len(modes) + len(added) - 1
+        bounds[node], children[node] = (-np.inf, np.inf), (equal if forest.missing_is_true[node] else rest, rest)
+    more, itself = np.reshape(added, (-1, 5)), np.arange(forest.leaves).repeat(2).reshape(-1, 2)
+    return Tests(
+        np.concatenate([np.zeros(forest.leaves), features, more[:, 0]]).astype(np.int64),
+        np.concatenate([np.zeros((forest.leaves, 2)), bounds, more[:, 1:3]]).astype(dtype),
+        np.concatenate([itself, children, more[:, 3:]]).astype(np.int64),
+    )
+
+
+def _sole_targets(forest: _Forest, children: np.ndarray, voters: np.ndarray, targets: np.ndarray) -> np.ndarray | None:
+    """The one target that each tree votes for, as boosted trees do. None if some tree votes for several."""
+    low, high = np.full(len(children), 2**31), np.zeros(len(children), np.int64)
+    np.minimum.at(low, voters, targets)
+    np.maximum.at(high, voters, targets)
+    for nodes in levels(children, forest.leaves):
+        low[nodes], high[nodes] = low[children[nodes]].min(1), high[children[nodes]].max(1)
+    return high[forest.roots] if (low >= high)[forest.roots].all() else None
 
 
 def _scores(g: Writer, call: Call, x: Wire, forest: _Forest, count: int, aggregate: str) -> Wire:
@@ -182,30 +173,27 @@ def _scores(g: Writer, call: Call, x: Wire, forest: _Forest, count: int, aggrega
         int(count * forest.leaves < 2**28), "it has {} leaves for {} targets, which is too many", forest.leaves, count
     )
     dtype = np.dtype(np.float64 if x.dtype == np.float64 else np.float32)
-    features, thresholds, children = _tables(call, forest, dtype)
-    owners, depth = _trees_of_nodes(call, forest, children)
-    tables = (forest.roots.astype(np.int32), features, thresholds, children)
-    leaves = g.Leaves(as_rows(g, call, x, dtype), *tables, domain=INTERNAL, depth=depth, width=int(features.max()) + 1)
+    tests, roots, width = _tests(call, forest, dtype), forest.roots[None], count
+    is_vote = forest.voters < forest.leaves
+    voters, targets = forest.voters[is_vote], _within(call, forest.targets, count)[is_vote]
 
-    votes = forest.voters < forest.leaves
-    voters, targets, weights = forest.voters[votes], _within(call, forest.targets, count)[votes], forest.weights[votes]
-    if aggregate in ("MIN", "MAX"):
-        combine, absent = (np.minimum, np.inf) if aggregate == "MIN" else (np.maximum, -np.inf)
-        values = np.full((forest.leaves, count), absent)
-        combine.at(values, (voters, targets), weights)
-        extreme = g.write(f"Reduce{aggregate.capitalize()}", g.Gather(values, leaves), [1], keepdims=0)
-        return g.Where(g.Equal(extreme, absent), 0.0, extreme)
+    # With a group of trees for each target, a leaf needs only one number.
+    sole = _sole_targets(forest, tests.children, voters, targets)
+    if sole is not None and len(set(np.bincount(sole, minlength=count).tolist())) == 1:
+        roots, width, targets = forest.roots[np.argsort(sole, kind="stable")].reshape(count, -1), 1, targets * 0
 
-    # A boosted tree votes for one target, so its leaves need one number each.
-    sharing = np.zeros((len(forest.roots), count))
-    if owners is not None and count > 1:
-        sharing[owners[voters], targets] = 1
-    if sharing.sum(1).max() == 1 and np.isfinite(weights).all():
-        total = g.MatMul(g.Gather(np.bincount(voters, weights, forest.leaves), leaves), sharing)
-    else:
-        values = np.bincount(voters * count + targets, weights, forest.leaves * count).reshape(-1, count)
-        total = g.ReduceSum(g.Gather(values.astype(dtype), leaves), [1], keepdims=0).to(np.float64)
-    return total / float(len(forest.roots)) if aggregate == "AVERAGE" else total
+    combiner = {"MIN": "minimum", "MAX": "maximum"}.get(aggregate, "add")
+    combine, absent = COMBINERS[combiner]
+    votes = np.full((forest.leaves, width), absent, np.float64)
+    combine.at(votes, (voters, targets), forest.weights[is_vote])
+    with np.errstate(over="ignore"):
+        tables = tables_of(roots, tests, votes.astype(dtype))
+    features = int(tests.features.max()) + 1
+    scores = g.Forest(as_rows(g, call, x, dtype), *tables, domain=INTERNAL, width=features, combiner=combiner)
+    scores = g.Flatten(scores, axis=1)
+    if absent:
+        return g.Where(g.Equal(scores, absent), 0.0, scores)
+    return scores / float(len(forest.roots)) if aggregate == "AVERAGE" else scores
 
 
 def _based(call: Call, scores: Wire) -> Wire:
@@ -237,29 +225,3 @@ def _classifier(g: Writer, call: Call, x: Wire) -> list[Wire]:
     is_probability = transform in ("NONE", "PROBIT") and bool((forest.weights >= 0).all())
     both = g.Concat(1.0 - second if is_probability else g.Neg(second), second, axis=1)
     return [either(g, labels, g.Greater(second, 0.5 if is_probability else 0.0)), transformed(g, both, transform)]
-
-
-def _leaves_shape(call: Call, x: Tensor, roots: Tensor, *tables: Tensor) -> Shape:
-    is_whole = [each is not None for each in (x, roots, *tables)] == [True] * 5
-    are_counts = all(isinstance(call[name], int) for name in ("depth", "width")) and 0 <= call["depth"] <= DEEPEST
-    call.require(int(is_whole and are_counts and len(x.shape) == 2), "its inputs or attributes are malformed")
-    problem = "its input has shape {}, and its trees read {} features"
-    call.require(sizes.at_most(call["width"], x.shape[1]), problem, x.shape, call["width"])
-    return x.shape[0], roots.shape[0]
-
-
-def _leaves(call: Call, x: np.ndarray, roots: Any, features: Any, thresholds: Any, children: Any) -> np.ndarray:
-    _leaves_shape(call, x, roots, features, thresholds, children)
-    nodes = np.broadcast_to(roots, (len(x), len(roots)))
-    for _ in range(call["depth"]):
-        value, threshold = np.take_along_axis(x, features[nodes], 1), thresholds[nodes]
-        nodes = children[nodes, np.where(value <= threshold, 0, np.where(value > threshold, 1, 2))]
-    return nodes
-
-
-define(
-    f"{INTERNAL}.Leaves",
-    _leaves,
-    _leaves_shape,
-    facts=lambda call, x, roots, *tables: [Fact(np.dtype(np.int32), (sizes.symbol(), sizes.symbol()))],
-)

@@ -17,6 +17,7 @@ from inferloom.backends.cpu.abi import ENTRY, Kernel
 from inferloom.backends.cpu.attention import attention_kernel
 from inferloom.backends.cpu.block_microkernels import Microkernels
 from inferloom.backends.cpu.compiler import Library, cached_object, compile_object, toolchain
+from inferloom.backends.cpu.descents import descent_kernel
 from inferloom.backends.cpu.jumps import TARGET, jump_kernel, kept_through
 from inferloom.backends.cpu.loops import loop_kernel, sweep_kernel
 from inferloom.backends.cpu.memory import Memory, Weights
@@ -29,7 +30,7 @@ from inferloom.backends.cpu.stage import Compiled, CompiledStep, CpuStage, Resou
 from inferloom.backends.cpu.target import Target, host
 from inferloom.backends.lowering import Program
 from inferloom.backends.lowering.binding import Address, Argument
-from inferloom.backends.lowering.launches import Attention, Jump, Launch, Product, Sweep
+from inferloom.backends.lowering.launches import Attention, Descent, Jump, Launch, Product, Sweep
 from inferloom.backends.lowering.terms import BOOL, FLOAT32, Check, Constant, Load, working_type
 from inferloom.backends.lowering.views import Buffer, View
 from inferloom.cgroup import usable_cores
@@ -150,6 +151,8 @@ class CpuBackend(Backend):
             yield from product_kernels(launch, target, self._weights, self._tile_table)
         elif isinstance(launch.core, Attention):
             yield attention_kernel(launch, target, self._tile_table)
+        elif isinstance(launch.core, Descent):
+            yield descent_kernel(launch, launch.core, target)
         else:
             yield loop_kernel(launch, target)
 

@@ -1,4 +1,4 @@
-"""The kernels for a sweep, and for a launch that is only a term: pointwise, movement, pooling, norms and softmax.
+"""The kernels for a sweep, a descent, and a launch that is only a term: pointwise, movement, norms, pooling, softmax.
 
 for each position of the outer axes     a unit, for a team of one thread, one warp or one block
     reductions                          shared out within the team
@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 
 from inferloom.backends.cuda.elements import Body, Place, kernel_row, lanes_along, new_arguments
 from inferloom.backends.cuda.kernels import Kernel, Variant, kernel_code
-from inferloom.backends.lowering.launches import Launch, Sweep
+from inferloom.backends.lowering.launches import Descent, Launch, Sweep
 from inferloom.backends.lowering.terms import Load, Reduce, Term, load, merged, walk
 from inferloom.graph import sizes
 from inferloom.graph.sizes import Size
@@ -61,6 +61,18 @@ def sweep_kernel(sweep: Sweep) -> Kernel:
                 body.add(meeting)
     row = kernel_row(sizes.product(sweep.lines.values()), arguments)
     return Kernel(sweep.name, [_variant("sweep", body, team)], row)
+
+
+def descent_kernel(launch: Launch, core: Descent) -> Kernel:
+    """A unit is one row in one tree, for one thread."""
+    body = Body(arguments := new_arguments())
+    with _each_unit(body, 1):
+        place = Place(body).located("unit", launch.extents)
+        body.add(f"int node = {place.value(core.root)};")
+        with body.block("while (node >= 0)"):
+            body.add(f"node = {place.at({}, {core.result: 'node'}).value(core.child)};")
+        place.at({}, {core.result: "node"}).store(load(launch.target), launch.term)
+    return Kernel(launch.name, [_variant("descent", body, 1)], kernel_row(sizes.product(launch.target.shape), arguments))
 
 
 def _each_unit(body: Body, team: int) -> AbstractContextManager[None]:

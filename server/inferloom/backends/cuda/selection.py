@@ -7,10 +7,10 @@ import numpy as np
 from inferloom.backends.cuda.attention import attention_kernel, unfused_attention
 from inferloom.backends.cuda.elements import unrendered
 from inferloom.backends.cuda.kernels import Family, Kernel, Unit
-from inferloom.backends.cuda.loops import loop_kernel, sweep_kernel
+from inferloom.backends.cuda.loops import descent_kernel, loop_kernel, sweep_kernel
 from inferloom.backends.cuda.products import packed, plain_product, product_kernel
 from inferloom.backends.cuda.supplied import supplied_kernel, supplied_refusal
-from inferloom.backends.lowering.launches import Attention, Launch, Product, Supplied, Sweep
+from inferloom.backends.lowering.launches import Attention, Descent, Launch, Product, Supplied, Sweep
 
 
 def refusal(launch: object) -> str | None:
@@ -21,6 +21,8 @@ def refusal(launch: object) -> str | None:
     core = launch.core
     if isinstance(core, Supplied):
         return supplied_refusal(core)
+    if isinstance(core, Descent):
+        return unrendered([core.root, core.child])
     if core is not None and type(core) not in (Product, Attention):
         return f"it has no kernel for {type(core).__name__}"
     inner = [core.a] if isinstance(core, Product) else [core.score] if isinstance(core, Attention) else []
@@ -45,6 +47,8 @@ def kernels_for(launch: Launch | Sweep, architecture: int, trusts: Callable[[Fam
         else:
             for part in unfused_attention(launch, core):
                 yield from kernels_for(part, architecture, trusts)
+    elif isinstance(core, Descent):
+        yield descent_kernel(launch, core)
     elif isinstance(core, Supplied):
         yield from [supplied_kernel(launch.name, core)] if core.is_first else []
     else:

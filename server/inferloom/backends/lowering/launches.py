@@ -117,7 +117,21 @@ class Supplied:
     is_first: bool
 
 
-Core = Product | Attention | Supplied
+@dataclass(frozen=True)
+class Descent:
+    """result = the leaf that a row reaches in a tree, for a target of [tree, row].
+
+    A node is negative if it is a leaf. `child` is the one after the node `result`, and a leaf is its own child.
+    """
+
+    result: Accumulator
+    root: Term
+    child: Term
+    # About how many steps one takes at most.
+    depth: int
+
+
+Core = Product | Attention | Descent | Supplied
 
 
 @dataclass(frozen=True)
