@@ -37,14 +37,14 @@ def _gather(value: Any) -> np.ndarray:
     if array.dtype.kind in "OUST":
         # Read from `value` again: NumPy's fixed-width strings drop trailing NULs and turn numbers into text.
         return _gather_objects(np.asarray(value, dtype=object))
-    if _family(array.dtype) is None:
+    if array.dtype.kind not in "biufc" and _family(array.dtype) is None:
         raise ValueError(f"{array.dtype} is not a tensor type")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="), order="C")
 
 
 def _gather_objects(array: np.ndarray) -> np.ndarray:
     items = array.ravel().tolist()
-    if all(type(item) is str for item in items):
+    if {*map(type, items)} <= {str}:
         return array
     if all(isinstance(item, str | bytes) for item in items):
         try:

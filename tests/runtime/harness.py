@@ -77,7 +77,7 @@ def build(body, inputs, weights=None, opset=21, outputs=None):
         outputs = [name for name in made if len(re.findall(rf"\b{name}\b", body)) == 1]
     signature = ", ".join(f"{type_} {name}" for name, type_ in inputs.items())
     text = f"g ({signature}) => ({', '.join(outputs)}) {{ {body.replace(';', ' ')} }}"
-    contrib = ', "com.microsoft": 1' * ("com.microsoft." in body)
+    contrib = ', "com.microsoft": 1' * ("com.microsoft." in body) + ', "ai.onnx.ml": 4' * ("ai.onnx.ml." in body)
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}{contrib}]> {text}')
     for name, weight in (weights or {}).items():
         array = random_array(random, *parse_type(weight)) if isinstance(weight, str) else np.asarray(weight)
@@ -108,9 +108,10 @@ def assert_close(results, expected, tolerance=None):
 
 
 def assert_same_bits(results, expected):
-    assert {name: (array.shape, array.tobytes()) for name, array in results.items()} == {
-        name: (array.shape, array.tobytes()) for name, array in expected.items()
-    }
+    def bits(arrays):
+        return {name: (x.shape, x.tolist() if x.dtype.hasobject else x.tobytes()) for name, x in arrays.items()}
+
+    assert bits(results) == bits(expected)
 
 
 def assert_compiled(network):

@@ -48,7 +48,7 @@ Of the {tried:,} node cases of onnx 1.24, with the back ends `cpu,reference` and
 | known at load | Folded, or worked out from the shapes of the request. |
 | staged | Each subgraph has a plan of its own, whose layers are placed one by one. |
 | NumPy | inferloom's own definition. |
-| `onnx.reference` | The onnx package's implementation, which can be slow. It also takes the operator sets before 7, and the attributes that a definition lacks. |
+| `onnx.reference` | The onnx package's implementation, which can be slow. It also takes the operators that changed in set 7 from older files, and the attributes that a definition lacks. |
 """
 _CONTRIB = """\
 ## ONNX Runtime's operators

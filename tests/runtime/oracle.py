@@ -28,8 +28,6 @@ def check(model, requests, oracle=None):
         alone = [network.run(feeds) for feeds in requests]
         for feeds, results, together in zip(requests, alone, network.run_batch(requests), strict=True):
             assert_close(results, oracle(feeds))
-            assert_same_bits(
-                *({name: each[name] for name in each if each[name].dtype != object} for each in (together, results))
-            )
+            assert_same_bits(together, results)
         assert not [step for step in network.steps if "onnx.reference" in step.kernel]
     return network

@@ -25,6 +25,8 @@ __all__ = ["BACKENDS", "Backend", "Cancellation", "Frame", "Progress", "Settings
 
 # Called with what is being done, how much of it is done, and how much there is.
 Progress = Callable[[str, int, int], None]
+# A shape and a type.
+Form = tuple[tuple[int, ...], np.dtype]
 
 
 class Cancellation:
@@ -96,6 +98,8 @@ class Stage(ABC):
     is_on_gpu = False
     # Whether its inputs may be `Resident`, as well as arrays. Only then may its outputs be.
     takes_resident: ClassVar[bool] = False
+    # Whether it is one layer on text, in Python, whose shapes follow from those of its inputs.
+    is_on_text = False
     # Set by its plan: the outputs that the host is not known to need.
     resident: frozenset[str] = frozenset()
 
@@ -104,9 +108,13 @@ class Stage(ABC):
         """The arrays that it keeps for itself."""
         return []
 
-    def shortcut(self, frame: Frame, fed: Collection[str]) -> Shortcut | None:
+    def shortcut(self, frame: Frame, fed: Mapping[str, Form]) -> Shortcut | None:
         """For requests like `frame`, if they are sure to take about 0.1 ms at most. Only what is `fed` may differ."""
         return None
+
+    def in_place(self, tensors: Mapping[str, np.ndarray]) -> Callable[[], bool]:
+        """For a stage that `is_on_text`: its part in a shortcut, which reads and fills these very arrays."""
+        raise NotImplementedError
 
     @abstractmethod
     def run(self, frames: Sequence[Frame]) -> None: ...

@@ -8,9 +8,10 @@ are interpreted in one place for the NumPy function, the shape rule and the lowe
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx
@@ -28,6 +29,7 @@ INTERNAL = "inferloom.internal"
 
 # An array, or a fact whose rank is known.
 Tensor = Any
+_Prepared = TypeVar("_Prepared")
 
 
 class DependsOnDataError(Exception):
@@ -64,8 +66,13 @@ def qualified_name(node: ir.Node) -> str:
 
 def operator_for(call: Call) -> Operator | None:
     operator = OPERATORS.get(call.name)
-    # Before operator set 7, broadcasting and several attributes meant something else.
-    return operator if operator and (call.version >= 7 or call.domain) and operator.covers(call) else None
+    return operator if operator and (call.version >= 7 or _is_current(call)) and operator.covers(call) else None
+
+
+def _is_current(call: Call) -> bool:
+    """Before operator set 7, broadcasting and several attributes meant something else. Other operators did not change."""
+    later = None if call.domain else schema_for(call.name, 7, "")
+    return bool(call.domain) or (later is not None and later.since_version <= call.version)
 
 
 def is_random(node: ir.Node) -> bool:
@@ -99,6 +106,9 @@ class Call:
         self.attributes = {name: _plain(attribute) for name, attribute in node.attributes.items()}
         self._guards = guards
         self.is_random = is_random(node)
+        # What one request may use.
+        self.max_bytes = sys.maxsize
+        self._prepared: dict[Callable[[Call], Any], Any] = {}
 
     def get(self, name: str, default: Any = None) -> Any:
         if name in self.attributes:
@@ -106,6 +116,17 @@ class Call:
         return _defaults(self.schema).get(name, default) if self.schema else default
 
     __getitem__ = get
+
+    def prepared(self, make: Callable[[Call], _Prepared]) -> _Prepared:
+        """What `make` builds from the attributes, such as a vocabulary. It is kept for later runs."""
+        if make not in self._prepared:
+            self._prepared[make] = make(self)
+        return self._prepared[make]
+
+    def reserve(self, count: int) -> None:
+        """Before a result of so many bytes is made."""
+        if count > self.max_bytes:
+            raise MemoryError(f"it needs {count:,} bytes, and one request may use {self.max_bytes:,}")
 
     @functools.cached_property
     def generator(self) -> np.random.Generator:

@@ -1,17 +1,15 @@
-"""The operators of `ai.onnx.ml` other than trees, as scikit-learn's exporter writes them.
+"""The operators of `ai.onnx.ml` that are plain arithmetic, as scikit-learn's exporter writes them.
 
 ONNX says little about classifiers of two classes. Exporters are written against ONNX Runtime, so these follow it.
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from inferloom.graph.facts import fact
-from inferloom.graph.sizes import Shape
-from inferloom.ops.base import Call, Tensor, define
+from inferloom.ops.base import Call
 from inferloom.ops.composing import Wire, Writer, composes
 
 ML = "ai.onnx.ml"
@@ -140,52 +138,3 @@ def _vectoriser(g: Writer, call: Call, *inputs: Wire) -> Wire:
         flat = g.Flatten(x.to(np.float32), axis=int(x.rank > 1))
         parts.append(g.Pad(flat, g.joined(0, 0, 0, width - flat.size(1))))
     return g.Concat(*parts, axis=1)
-
-
-def _places(keys: Sequence[Any], x: np.ndarray) -> np.ndarray:
-    """Where each element is among `keys`, or -1. The last of equal keys counts, and NaN is a key like another."""
-    known = {None if key != key else key: place for place, key in enumerate(keys)}
-    found = (known.get(None if each != each else each, -1) for each in x.ravel().tolist())
-    return np.fromiter(found, np.int64, x.size).reshape(x.shape)
-
-
-def _one_hot_shape(call: Call, x: Tensor) -> Shape:
-    return (*x.shape, len(call["cats_strings"] or call["cats_int64s"]))
-
-
-def _one_hot(call: Call, x: np.ndarray) -> np.ndarray:
-    categories = call["cats_strings" if x.dtype.hasobject else "cats_int64s"]
-    call.require(int(bool(categories)), "it has no categories for its input's type")
-    places = _places(categories, x if x.dtype.hasobject else x.astype(np.int64))
-    if not call["zeros"] and (places < 0).any():
-        raise ValueError(f"{x[places < 0].tolist()[0]!r} is not one of its categories")
-    return (places[..., None] == np.arange(len(categories))).astype(np.float32)
-
-
-def _listed(call: Call, prefix: str) -> np.ndarray:
-    for kind, dtype in (("strings", object), ("int64s", np.int64), ("floats", np.float32), ("tensor", None)):
-        if (listed := call[f"{prefix}_{kind}"]) is not None:
-            return np.asarray(listed, dtype)
-    raise ValueError(f"it has no {prefix}")
-
-
-def _looked_up(call: Call, x: np.ndarray, keys: np.ndarray, values: np.ndarray) -> np.ndarray:
-    call.require(int(keys.shape == values.shape), "it has {} keys and {} values", keys.size, values.size)
-    kind = {"O": "string", "f": "float"}.get(values.dtype.kind, "int64")
-    default = np.array(call.get("default_tensor", call[f"default_{kind}"]), values.dtype)
-    return np.append(values, default)[_places(keys.tolist(), x).ravel()].reshape(x.shape)
-
-
-def _map_categories(call: Call, x: np.ndarray) -> np.ndarray:
-    names, numbers = np.array(call["cats_strings"], object), np.array(call["cats_int64s"], np.int64)
-    return _looked_up(call, x, *((names, numbers) if x.dtype.hasobject else (numbers, names)))
-
-
-define(f"{ML}.OneHotEncoder", _one_hot, _one_hot_shape)
-define(f"{ML}.CategoryMapper", _map_categories, lambda call, x: x.shape)
-define(
-    f"{ML}.LabelEncoder",
-    lambda call, x: _looked_up(call, x, _listed(call, "keys"), _listed(call, "values")),
-    lambda call, x: x.shape,
-    covers=lambda call: call.version >= 2,
-)

@@ -25,7 +25,7 @@ def numpy_function(node: ir.Node, max_bytes: int = sys.maxsize) -> Callable[...,
     Raises NotImplementedError, with the reason, if there is none.
     """
     call = Call(node)
-    operator = operator_for(call)
+    operator, call.max_bytes = operator_for(call), max_bytes
     if operator is None and call.schema is None:
         unknown = f"ONNX has no operator {call.name} in version {call.version} of its set"
         raise NotImplementedError(node.meta.get(DECLINED, unknown))
@@ -34,11 +34,12 @@ def numpy_function(node: ir.Node, max_bytes: int = sys.maxsize) -> Callable[...,
     if operator and operator.refusal:
         raise NotImplementedError(operator.refusal)
     borrowed = None if operator else standard.implementation(node, input_facts(node))
+    has_subgraphs = any(True for _ in subgraphs(node))
+    widths = [8 if (dtype := fact(value).dtype) is None else dtype.itemsize for value in node.outputs]
 
     def run(*arrays: Any) -> list[Any]:
         try:
-            if (needed := _result_bytes(node, call, operator, arrays)) > max_bytes:
-                raise MemoryError(f"it needs {needed:,} bytes, and one request may use {max_bytes:,}")
+            call.reserve(0 if has_subgraphs else _result_bytes(node, call, operator, arrays, widths))
             with np.errstate(all="ignore"):
                 if borrowed:
                     return [Tensors(each) if isinstance(each, list) else each for each in borrowed(*arrays)]
@@ -53,11 +54,9 @@ def numpy_function(node: ir.Node, max_bytes: int = sys.maxsize) -> Callable[...,
     return run
 
 
-def _result_bytes(node: ir.Node, call: Call, operator: Operator | None, arrays: tuple[Any, ...]) -> int:
+def _result_bytes(node: ir.Node, call: Call, operator: Operator | None, arrays: tuple[Any, ...], widths: list[int]) -> int:
     """As far as it can be told beforehand. A size that depends on data counts as 1."""
-    if not all(array is None or isinstance(array, np.ndarray) for array in arrays) or any(
-        True for _ in subgraphs(node)
-    ):
+    if not all(array is None or isinstance(array, np.ndarray) for array in arrays):
         return 0
     if arrays and arrays[0] is None:  # An empty optional.
         return 0
@@ -68,6 +67,5 @@ def _result_bytes(node: ir.Node, call: Call, operator: Operator | None, arrays: 
     if shapes is None:
         known = [None if array is None else Fact.of(array) for array in arrays]
         shapes = [result.shape or () for result in standard.outline(node, call, operator, known)]
-    widths = [8 if (dtype := fact(value).dtype) is None else dtype.itemsize for value in node.outputs]
     pairs = zip(shapes if isinstance(shapes, list) else [shapes], widths, strict=False)
     return sum(math.prod(size for size in shape if isinstance(size, int)) * width for shape, width in pairs)

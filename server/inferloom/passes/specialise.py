@@ -13,6 +13,7 @@ from onnx_ir.passes.common import InlinePass
 from inferloom.errors import InvalidModelError
 from inferloom.graph.facts import Fact, declared, set_fact
 from inferloom.graph.layers import name_everything, name_of
+from inferloom.ops.base import schema_for
 from inferloom.passes.gather_branches import gather_branches
 
 
@@ -53,6 +54,8 @@ def specialise(
 
     if model.functions:
         functions = [function.clone() for function in model.functions.values()]
+        for function in functions:
+            _align_versions(function, graph)
         try:
             InlinePass()(ir.Model(graph, ir_version=model.ir_version, functions=functions))
         except (ValueError, ir.passes.PassError, ir.passes.InvariantError) as error:
@@ -62,6 +65,16 @@ def specialise(
         node.version = graph.opset_imports.get(node.domain)
     gather_branches(graph)
     return graph
+
+
+def _align_versions(function: ir.Function, graph: ir.Graph) -> None:
+    """A function may import another version of an operator set, if its own operators are the same in both."""
+    nodes = list(ir.traversal.RecursiveGraphIterator(function.graph))
+    for domain, own in list(function.opset_imports.items()):
+        versions = own, graph.opset_imports.get(domain, own)
+        pairs = ([schema_for(node.op_type, each, domain) for each in versions] for node in nodes if node.domain == domain)
+        if all((a and a.since_version) == (b and b.since_version) for a, b in pairs):
+            function.opset_imports[domain] = versions[1]
 
 
 def _open_slot(graph: ir.Graph, slot: Slot) -> None:

@@ -133,7 +133,10 @@ class Network(LayerGraph):
         return [entry if isinstance(entry, Error) else entry.error or entry.results for entry in entries]
 
     def _convert(self, feeds: Mapping[str, object]) -> dict[str, np.ndarray]:
+        signature = self._engine.signature
+        if type(feeds) is dict and signature.is_converted(feeds):
+            return feeds
         with self._engine.naming_errors():
             if not isinstance(feeds, Mapping):
                 raise InvalidArgumentError(f"inputs are a dict of arrays by name, not a {type(feeds).__name__}")
-            return {name: self._engine.signature.convert(name, value) for name, value in feeds.items()}
+            return {name: signature.convert(name, value) for name, value in feeds.items()}

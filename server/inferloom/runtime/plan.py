@@ -19,6 +19,7 @@ from inferloom.passes.selectors import Selection, read_selectors
 from inferloom.runtime.control_flow import control_flow_stage
 from inferloom.runtime.placement import Preferences, Run, place
 from inferloom.runtime.shape_guard import ShapeGuard, learn
+from inferloom.runtime.text_steps import shortcut_through
 
 _NO_SELECTION = Selection(frozenset(), frozenset())
 _STAGING = ("count_first", "share_stages", "mark_growth")
@@ -131,11 +132,12 @@ class Plan:
             )
         assert not optimise or not context.guards, "a guard depends on a size that nothing defines"
         self._read = {name_of(value) for value in graph.inputs if fact(value).is_read}
+        self._made = {name_of(value): fact(value) for outputs in results for value in outputs}
         self._follows_form = (
             self._entry is not None
-            and [each.guard for each in self._schedule] == [None]
+            and all(each.guard is None or each.stage.is_on_text for each in self._schedule)
             and self._read <= selection.selectors
-            and set(stages[0].outputs) == set(self.outputs)
+            and self._made.keys() >= set(self.outputs)
         )
         self._constant_outputs = [(name, constants[name]) for name in self.outputs if name in constants]
         self.is_on_gpu = bool(on_gpu)
@@ -157,8 +159,9 @@ class Plan:
         )
         if not _passing([frame], self._entry):
             return None
-        _provide([frame], self._schedule[0].constants)
-        return self._schedule[0].stage.shortcut(frame, feeds.keys() - self._read)
+        for each in self._schedule:
+            _provide([frame], each.constants)
+        return shortcut_through([each.stage for each in self._schedule], self._made, frame, feeds.keys() - self._read)
 
     def run(self, frames: Sequence[Frame]) -> None:
         """Take the frames through the stages together. Each ends with its outputs or with an error."""

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -51,6 +52,17 @@ class Signature:
                     self._bind(dict(zip(profile, corner, strict=True)))
             except InvalidArgumentError as error:
                 raise InvalidArgumentError(f"profile {name!r}: {error}") from None
+
+    def is_converted(self, feeds: Mapping[str, Any]) -> bool:
+        """Whether `convert` would leave every one as it is. This is several times faster than asking it."""
+        for name, value in feeds.items():
+            if type(value) is not np.ndarray or name not in self.inputs or value.dtype != self.inputs[name].dtype:
+                return False
+            if not (flags := value.flags).c_contiguous or not flags.aligned:
+                return False
+            if value.dtype.hasobject and {*map(type, value.flat)} != {str}:
+                return False
+        return True
 
     def convert(self, name: str, value: object) -> np.ndarray:
         """`value` as an array of the input's type, if its values survive that."""

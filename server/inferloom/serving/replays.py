@@ -67,6 +67,8 @@ class Replays:
         # The bytes of bools and strings need checking.
         if shortcut is None or any(name not in shortcut.inputs or feeds[name].dtype.kind in "bO" for name in feeds):
             return None
+        if any(shortcut.outputs[name].dtype.hasobject for name in outputs):
+            return None
         parts = write(shortcut.outputs)
         sent = [np.asarray(part) for part in parts if isinstance(part, memoryview)]
         if len(sent) != len(outputs) or not all(map(np.shares_memory, sent, map(shortcut.outputs.get, outputs))):

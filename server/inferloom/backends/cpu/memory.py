@@ -1,6 +1,7 @@
 """Memory for kernels: packed weights, and the arenas that hold a run's intermediates. Large blocks use huge pages."""
 
 import contextlib
+import ctypes
 import itertools
 import math
 import mmap
@@ -19,11 +20,12 @@ _HUGE_PAGE = 2 * 2**20
 _LINE = 64
 _WEIGHT_BLOCK = 64 * 2**20
 _FIXED_BYTES = 2**20
+_HEADER_BYTES, _word_at = object.__basicsize__, ctypes.c_int64.from_address
 
 
 def address_of(array: np.ndarray) -> int:
-    address: int = array.__array_interface__["data"][0]
-    return address
+    """As NumPy's C macro finds it, in the word after the object's header. Its Python ways take ten times as long."""
+    return _word_at(id(array) + _HEADER_BYTES).value
 
 
 def reserve(size: int, huge: bool = False) -> np.ndarray:

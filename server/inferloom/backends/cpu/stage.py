@@ -2,13 +2,13 @@
 
 import itertools
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from inferloom.backends.base import Cancellation, Frame, Shortcut, Stage, Step, Timing
+from inferloom.backends.base import Cancellation, Form, Frame, Shortcut, Stage, Step, Timing
 from inferloom.backends.cpu.abi import SCRATCH_BYTES, Row
 from inferloom.backends.cpu.block_microkernels import Microkernels
 from inferloom.backends.cpu.compiler import Library
@@ -87,7 +87,7 @@ class CpuStage(CompiledStage):
     def weights(self) -> list[np.ndarray]:
         return list(self._weights.values())
 
-    def shortcut(self, frame: Frame, fed: Collection[str]) -> Shortcut | None:
+    def shortcut(self, frame: Frame, fed: Mapping[str, Form]) -> Shortcut | None:
         if self._compiled.has_loops:
             return None
         try:
@@ -99,7 +99,7 @@ class CpuStage(CompiledStage):
         if min(work, default=0) < 0 or sum(work) > _BRIEF_WORK:
             return None
         given = {name: np.require(frame.tensors[name], requirements="C") for name in self.inputs if name not in fed}
-        forms = {name: (frame.tensors[name].shape, frame.tensors[name].dtype) for name in self.inputs if name in fed}
+        forms = {name: fed[name] for name in self.inputs if name in fed}
         results = list(zip(binding.shapes, self._types, strict=True))
         wanted = [*forms.values(), *results, *(((size,), np.dtype(np.uint8)) for size in binding.slots)]
         if binding.total_bytes > self._most_bytes or (fixed := self._resources.memory.fixed(wanted)) is None:

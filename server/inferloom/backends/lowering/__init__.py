@@ -3,6 +3,7 @@
 from inferloom.backends.lowering import (
     blocks,
     caches,
+    classical,
     contractions,
     detection,
     integer_products,
@@ -25,6 +26,7 @@ __all__ = [
     "Program",
     "blocks",
     "caches",
+    "classical",
     "contractions",
     "detection",
     "integer_products",

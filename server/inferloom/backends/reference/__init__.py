@@ -1,15 +1,23 @@
 """Runs each layer by its NumPy function, one request at a time. It is the oracle for the other back ends."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from inferloom.backends.base import BACKENDS, Backend, Frame, Progress, Stage, Step
 from inferloom.errors import Error
+from inferloom.graph.facts import fact
 from inferloom.graph.layers import layers_of, name_of
 from inferloom.ops.base import Call, operator_for
 from inferloom.ops.evaluate import numpy_function
+from inferloom.ops.lookups import FIND
+from inferloom.ops.text import MOVERS, RESHAPERS
+from inferloom.passes.base import DEFINES_SIZES, UNDECIDED
+
+# Python takes a few tenths of a millisecond to cut so many into tokens.
+_BRIEF_CHARACTERS = 2048
 
 
 class ReferenceBackend(Backend):
@@ -43,8 +51,37 @@ class _Layer(Stage):
         self._results = [(value.index(), name_of(value)) for value in outputs]
         self.inputs = [name for name in self._arguments if name is not None]
         self.outputs = [name for _, name in self._results]
-        source = "numpy" if operator_for(Call(node)) else "onnx.reference"
+        self._call, self._operator = (call := Call(node)), operator_for(call)
+        call.max_bytes, source = max_bytes, "numpy" if self._operator else "onnx.reference"
         self.steps = [Step(ReferenceBackend.name, layers_of(node), f"{node.op_type} ({source})")]
+        self.is_on_text = (
+            self._operator is not None
+            and UNDECIDED not in node.meta
+            and any(value is not None and fact(value).dtype == object for value in node.inputs)
+            and not any(DEFINES_SIZES in value.meta for value in node.outputs)
+            and len(node.outputs) == len(outputs) == 1
+        )
+
+    def in_place(self, tensors: Mapping[str, np.ndarray]) -> Callable[[], bool]:
+        assert self._operator is not None
+        compute, call, place = self._operator.compute, self._call, tensors[self.outputs[0]]
+        arguments: list[Any] = [name and tensors[name] for name in self._arguments]
+        texts = [tensors[name] for name in self.inputs if tensors[name].dtype.hasobject]
+        scanned = [] if call.name in {*MOVERS, FIND} else texts
+        if call.name in RESHAPERS:
+            compute, arguments = (lambda call, x, shape: x.reshape(shape)), [arguments[0], place.shape]
+
+        def run() -> bool:
+            for each in scanned:
+                if sum(map(len, each.flat)) > _BRIEF_CHARACTERS:
+                    return False
+            try:
+                place[...] = compute(call, *arguments)
+            except Exception:  # An ordinary run says what is wrong.
+                return False
+            return True
+
+        return run
 
     def run(self, frames: Sequence[Frame]) -> None:
         for frame in frames:

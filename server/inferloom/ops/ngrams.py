@@ -1,0 +1,129 @@
+"""TfIdfVectorizer, which counts the n-grams of a vocabulary in rows of tokens; and the same straight from text."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from inferloom.graph import sizes
+from inferloom.graph.facts import Fact
+from inferloom.graph.sizes import Shape
+from inferloom.ops.base import INTERNAL, Call, Tensor, define
+from inferloom.ops.tokens import cutter
+
+# Of the arrays that counting makes on the way.
+_BYTES_PER_TOKEN = 64
+
+
+class _Layout(NamedTuple):
+    width: int
+    # For each length of n-gram, from 1 on: where they start and stop in the pool.
+    spans: list[tuple[int, int]]
+    # By column. None where they change nothing.
+    weights: np.ndarray | None
+
+
+def _pool(call: Call) -> list[Any]:
+    return call["pool_strings"] or call["pool_int64s"] or []
+
+
+def _layout(call: Call) -> _Layout:
+    columns, spans = call["ngram_indexes"], list(itertools.pairwise([*call["ngram_counts"], len(_pool(call))]))
+    call.require(int(call["mode"] in ("TF", "IDF", "TFIDF")), "its mode is not TF, IDF or TFIDF")
+    lengths, skips = (call["min_gram_length"], call["max_gram_length"]), call["max_skip_count"]
+    call.require(int(0 < lengths[0] <= lengths[1] and skips >= 0), "it has lengths of {} and {} skips", lengths, skips)
+    is_whole = all(0 <= start <= stop and (stop - start) % n == 0 for n, (start, stop) in enumerate(spans, 1))
+    call.require(int(is_whole), "its ngram_counts do not cut its pool into whole n-grams")
+    count = sum((stop - start) // n for n, (start, stop) in enumerate(spans, 1))
+    call.require(int(0 < count <= len(columns) and min(columns) >= 0), "it needs {} ngram_indexes, from 0 up", count)
+    width, weights = max(columns) + 1, None if call["mode"] == "TF" else call["weights"]
+    call.require(int(not weights or len(weights) >= width), "it has {} weights for {} columns", len(weights or []), width)
+    return _Layout(width, spans, np.array(weights, np.float32) if weights else None)
+
+
+class _Trie(NamedTuple):
+    # From 1 on. Any other token is 0.
+    numbers: dict[Any, int]
+    # For each length from 2 on, in order: each n-gram's prefix's place * (len(numbers) + 1) + its last token's number.
+    keys: list[np.ndarray]
+    # For each length from 1 on: the column at each place, or -1 if that is only a prefix.
+    columns: list[np.ndarray]
+
+
+def _trie(call: Call) -> _Trie:
+    numbers = {token: number for number, token in enumerate(dict.fromkeys(_pool(call)), 1)}
+    pool, indexes = np.array([numbers[token] for token in _pool(call)]), np.array(call["ngram_indexes"])
+    # For each length that is counted: the n-grams, and their columns.
+    counted: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+    for n, (start, stop) in enumerate(call.prepared(_layout).spans, 1):
+        own, indexes = np.split(indexes, [(stop - start) // n])
+        if len(own) and call["min_gram_length"] <= n <= call["max_gram_length"]:
+            counted[n] = pool[start:stop].reshape(-1, n), own
+    trie, places = _Trie(numbers, [], []), {n: grams[:, 0] for n, (grams, _) in counted.items()}
+    for length in range(1, max(counted, default=1) + 1):
+        if length > 1:
+            keys = {n: places[n] * (len(numbers) + 1) + counted[n][0][:, length - 1] for n in counted if n >= length}
+            trie.keys.append(np.unique(np.concatenate(list(keys.values()))))
+            places = {n: trie.keys[-1].searchsorted(each) for n, each in keys.items()}
+        trie.columns.append(np.full(len(trie.keys[-1]) if trie.keys else len(numbers) + 1, -1))
+        if length in counted:
+            trie.columns[-1][places[length]] = counted[length][1]
+    return trie
+
+
+def _occurrences(call: Call, tokens: np.ndarray, rows: np.ndarray, longest: int) -> Iterator[tuple[Any, Any]]:
+    """The rows and columns of the n-grams among the numbers of all the rows' tokens, and -1 for some others."""
+    trie = call.prepared(_trie)
+    yield rows, trie.columns[0][tokens]
+    for step in range(1, min(call["max_skip_count"] + 2, longest if trie.keys else 0)):
+        ends = tokens.nonzero()[0]
+        places = tokens[ends]
+        for keys, columns in zip(trie.keys, trie.columns[1:], strict=True):
+            row, ends = rows[ends], ends + step
+            wanted = places * (len(trie.numbers) + 1) + tokens.take(ends, mode="clip")
+            places = keys.searchsorted(wanted)
+            is_found = (keys.take(places, mode="clip") == wanted) & (rows.take(ends, mode="clip") == row)
+            ends, places = ends[is_found], places[is_found]
+            yield row[is_found], columns[places]
+
+
+def _count(call: Call, lines: Iterable[list[Any]]) -> np.ndarray:
+    (width, _, weights), number_of = call.prepared(_layout), call.prepared(_trie).numbers.get
+    numbers, lengths, zeros = [], [], itertools.repeat(0)
+    for line in lines:
+        numbers += map(number_of, line, zeros)
+        lengths.append(len(line))
+        call.reserve(len(numbers) * _BYTES_PER_TOKEN)
+    # An n-gram that would run past the end meets one more token, which is unknown.
+    numbers.append(0)
+    tokens, rows = np.fromiter(numbers, np.int64, len(numbers)), np.arange(len(lengths) + 1).repeat([*lengths, 1])
+    counts = np.zeros((len(lengths), width), np.float32)
+    for found, columns in _occurrences(call, tokens, rows, max(lengths, default=0)):
+        places = (found * width + columns)[is_counted := columns >= 0]
+        amounts = np.float32(1) if weights is None else weights[columns[is_counted]]
+        if call["mode"] == "IDF":
+            counts.ravel()[places] = amounts
+        else:
+            np.add.at(counts.ravel(), places, amounts)
+    return counts
+
+
+def _counts_shape(call: Call, x: Tensor) -> Shape:
+    call.require(int(len(x.shape) <= 2), "its input has shape {}; expected [tokens] or [rows, tokens]", x.shape)
+    call.require(int(x.dtype.hasobject == bool(call["pool_strings"])), "it has no pool of its input's type")
+    return (*x.shape[:-1], call.prepared(_layout).width)
+
+
+def _count_tokens(call: Call, x: np.ndarray) -> np.ndarray:
+    return _count(call, map(np.ndarray.tolist, np.atleast_2d(x))).reshape(_counts_shape(call, x))
+
+
+define("TfIdfVectorizer", _count_tokens, _counts_shape)
+# It has the attributes of a Tokenizer too, and each element of its input is a row.
+define(
+    f"{INTERNAL}.CountNgrams",
+    lambda call, x: _count(call, map(call.prepared(cutter), x.ravel().tolist())),
+    lambda call, x: (sizes.product(x.shape), call.prepared(_layout).width),
+    facts=lambda call, x: [Fact(np.dtype(np.float32), (sizes.symbol(), sizes.symbol()))],
+)
