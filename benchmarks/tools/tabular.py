@@ -84,7 +84,9 @@ def _make_columns(folder: Path) -> None:
     )
     fitted = pipeline.make_pipeline(steps, linear_model.LogisticRegression(max_iter=500))
     fitted.fit(np.concatenate(list(columns.values()), 1)[:_FITTED], _NAMES[_table()[1][:_FITTED]])
-    types = [(name, (StringTensorType if x.dtype == object else FloatTensorType)([None, 1])) for name, x in columns.items()]
+    types = [
+        (name, (StringTensorType if x.dtype == object else FloatTensorType)([None, 1])) for name, x in columns.items()
+    ]
     _export(folder, fitted, initial_types=types)
 
 

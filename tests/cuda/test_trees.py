@@ -28,9 +28,9 @@ def test_support_vectors_distances_and_encoders(driver):
     def floats(count):
         return random.standard_normal(count).round(3).tolist()
 
-    body = f"""label, chances = ai.onnx.ml.SVMClassifier<coefficients={floats(14)}, rho={floats(3)}, prob_a={floats(3)}, \
-        prob_b={floats(3)}, support_vectors={floats(7 * 19)}, vectors_per_class=[2, 4, 1], kernel_type="RBF", \
-        kernel_params=[0.03, 0.0, 0.0], classlabels_ints=[4, 9, 6]>(x)
+    body = f"""label, chances = ai.onnx.ml.SVMClassifier<coefficients={floats(14)}, rho={floats(3)}, \
+        prob_a={floats(3)}, prob_b={floats(3)}, support_vectors={floats(7 * 19)}, vectors_per_class=[2, 4, 1], \
+        kernel_type="RBF", kernel_params=[0.03, 0.0, 0.0], classlabels_ints=[4, 9, 6]>(x)
         hot = ai.onnx.ml.OneHotEncoder<cats_int64s=[9, 1, 4]>(label)
         far = com.microsoft.CDist<metric="euclidean">(x, x)"""
     network = load_on(driver, model := build(body, {"x": "float[n,19]"}, outputs=["chances", "hot", "far"]))

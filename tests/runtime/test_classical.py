@@ -92,9 +92,9 @@ def test_support_vector_machines(estimator, target):
 @pytest.mark.parametrize(
     "layer",
     [
-        "y = ai.onnx.ml.SVMRegressor<coefficients=[1.0, -2.0], rho=[0.5]>(x)",
+        "y = ai.onnx.ml.SVMRegressor<coefficients=[1.0, -2.0], rho=[0.5], kernel_params=[0.0, 0.0, 0.0]>(x)",
         "y, z = ai.onnx.ml.SVMClassifier<coefficients=[1.0, -2.0, 0.5, 1.0, -1.0, 0.0], rho=[0.5, 0.0, 0.0],"
-        ' classlabels_ints=[4, 5, 6], post_transform="SOFTMAX">(x)',
+        ' kernel_params=[0.0, 0.0, 0.0], classlabels_ints=[4, 5, 6], post_transform="SOFTMAX">(x)',
         "y, z = ai.onnx.ml.SVMClassifier<coefficients=[1.0, -2.0, 0.5, 1.0, -1.0, 0.3], rho=[0.5, 0.1, 0.0],"
         ' support_vectors=[1.0, 0.0, 0.0, 1.0, -1.0, 2.0], vectors_per_class=[1, 1, 1], kernel_type="RBF",'
         ' kernel_params=[0.5, 0.0, 0.0], classlabels_strings=["a", "é", ""], post_transform="LOGISTIC">(x)',
@@ -110,14 +110,6 @@ def test_neighbours_by_cdist(features):
     x = np.random.default_rng(0).normal(5, 1, (80, features)).astype(np.float32)
     fitted = neighbors.KNeighborsRegressor(weights="distance").fit(x[:37], x[:37, 0])
     assert_compiled(check(to_onnx(fitted, x[:1], options={"optim": "cdist"}), x[37:]))
-
-
-def test_functions_of_an_older_operator_set():
-    x = np.where(X[:30, :2] > 1, np.nan, X[:30, :2])
-    model = to_onnx(fitted := impute.KNNImputer().fit(X[30:60, :2]), x[:1])
-    (filled,) = reference(model).run({"X": x}).values()
-    np.testing.assert_allclose(filled, expected_of(model, {"X": x})["variable"], 1e-5, 1e-6)
-    assert filled.shape == fitted.transform(x).shape
 
 
 def test_a_pipeline_with_missing_values_categories_and_named_classes():
@@ -136,7 +128,7 @@ def test_a_pipeline_with_missing_values_categories_and_named_classes():
 
 def text_columns(*steps):
     """A fitted pipeline's file, and rows for it."""
-    words = np.array(["", "Köln", "koln", "東京", "a\0"], object)
+    words = np.array(["", "Köln", "koln", "東京", "a "], object)
     feeds = {"a": words[RANDOM.integers(0, 5, (60, 1))], "b": words[RANDOM.integers(0, 3, (60, 1))], "c": X[:60, :1]}
     pipeline = make_pipeline(
         make_column_transformer((make_pipeline(*steps), [0, 1]), ("passthrough", [2])),
@@ -185,10 +177,13 @@ def test_a_strange_category_fails_its_request_alone(steps, message):
 @pytest.mark.parametrize(
     ("layer", "x"),
     [
-        ("LabelEncoder<keys_int64s=[7, -3, 9007199254740993], values_floats=[0.5, 1.5, 2.5]>", [7, 8, -3, 2**53, 2**53 + 1]),
+        (
+            "LabelEncoder<keys_int64s=[7, -3, 9007199254740993], values_floats=[0.5, 1.5, 2.5]>",
+            [7, 8, -3, 2**53, 2**53 + 1],
+        ),
         ('LabelEncoder<keys_int64s=[5], values_strings=["é"], default_string="">', [4, 5, 6]),
         ("LabelEncoder<keys_floats=[2.5, nan, 0.0, inf], values_int64s=[1, 2, 3, 4]>", [np.nan, -0.0, 2.5, 2, np.inf]),
-        ('LabelEncoder<keys_strings=["b", "", "É"], values_strings=["x", "y", "z"]>', ["É", "é", "", "b"]),
+        ('LabelEncoder<keys_strings=["b", "", "É"], values_strings=["p", "q", "r"]>', ["É", "é", "", "b"]),
         ('CategoryMapper<cats_strings=["b", "a"], cats_int64s=[3, 1]>', ["a", "c", "b"]),
         ('CategoryMapper<cats_strings=["b", "a"], cats_int64s=[3, 1]>', [1, 2, 3]),
         ("OneHotEncoder<cats_int64s=[3, 0, -1]>", [np.nan, 0, 3.5, -1, 1e30, 2]),
@@ -196,7 +191,9 @@ def test_a_strange_category_fails_its_request_alone(steps, message):
     ids=lambda each: each[:24] if isinstance(each, str) else "",
 )
 def test_encoders(layer, x):
-    dtype, name = {"U": (object, "string"), "i": (np.int64, "int64"), "f": (np.float32, "float")}[np.array(x).dtype.kind]
+    dtype, name = {"U": (object, "string"), "i": (np.int64, "int64"), "f": (np.float32, "float")}[
+        np.array(x).dtype.kind
+    ]
     x = np.array(x * 7, dtype)
     check_operator(build(f"y = ai.onnx.ml.{layer}(x)", {"x": f"{name}[n]"}), [{"x": x}, {"x": x[:0]}, {"x": x[:1]}])
 

@@ -5,7 +5,7 @@ import pytest
 
 import inferloom
 from tests.runtime.harness import assert_close, build, random_feeds
-from tests.runtime.oracle import check, onnx_runtime
+from tests.runtime.oracle import check, onnx_runtime, parse
 
 IMAGE = {"x": "float[2,3,6,7]"}
 MELS = {"a": 40, "b": 512, "c": 16000, "d": 300.0, "e": 7600.0}
@@ -66,3 +66,13 @@ def test_unique(attributes):
 def test_missing_values_are_one_unique_value():
     network = inferloom.load(build("y, first = Unique<axis=0>(x)", {"x": "float[n,2]"}))
     assert network.run({"x": [[np.nan, 1], [0, 2], [np.nan, 1]]})["first"].tolist() == [1, 0]
+
+
+def test_a_function_may_import_another_operator_set_if_that_changes_nothing():
+    def calling(version):
+        main = "g (float[2,3,4] x) => (float[2,3,4] y) { y = inferloom.f(x) }"
+        return parse(f'{main} <domain: "inferloom", opset_import: ["": {version}]> f (a) => (b) {{ b = Softmax(a) }}')
+
+    check(calling(13), [random_feeds({"x": "float[2,3,4]"}, {})])
+    with pytest.raises(inferloom.Error, match="cannot be inlined"):
+        inferloom.load(calling(11))

@@ -178,7 +178,9 @@ def test_tokens_that_something_else_needs_are_still_made():
 def test_strings_that_are_compared_and_chosen():
     words = {"known": np.array(["", ","], object), "none": np.array("néant", object)}
     body = "c = Unsqueeze(x, one); same = Equal(c, known); y = Where(same, none, c); z = Where(same, none, known)"
-    check(build(f"{body}; w = Equal(y, c)", {"x": "string[n]"}, words | {"one": [1]}, outputs=["y", "z", "w"]), REQUESTS)
+    check(
+        build(f"{body}; w = Equal(y, c)", {"x": "string[n]"}, words | {"one": [1]}, outputs=["y", "z", "w"]), REQUESTS
+    )
 
 
 def test_a_served_pipeline(tmp_path):

@@ -33,7 +33,12 @@ def grown(seed, trees=11, targets=3):
     def draw(depth):
         if depth and random.random() < 0.15 * depth:
             return float(random.integers(-8, 9)) / 4
-        feature, missing, yes, no = int(random.integers(4)), int(random.random() < 0.3), draw(depth + 1), draw(depth + 1)
+        feature, missing, yes, no = (
+            int(random.integers(4)),
+            int(random.random() < 0.3),
+            draw(depth + 1),
+            draw(depth + 1),
+        )
         if random.random() < 0.5:
             return random.choice(["LEQ", "LT", "GTE", "GT", "NEQ"]), feature, random.choice(VALUES), missing, yes, no
         for member in random.choice(VALUES, 3) if depth < 3 else ():
@@ -45,7 +50,9 @@ def grown(seed, trees=11, targets=3):
         nodes.append([tree, number, "LEAF", 0, 0.0, 0, 0, 0])
         if isinstance(node, float):
             # Trees vote for every target with an even seed, and for one each with an odd one.
-            votes.extend((tree, number, each, node + each) for each in ([tree % targets] if seed % 2 else range(targets)))
+            votes.extend(
+                (tree, number, each, node + each) for each in ([tree % targets] if seed % 2 else range(targets))
+            )
         else:
             mode, feature, value, missing, *sides = node
             children = [write(tree, first, side) for side in sides]

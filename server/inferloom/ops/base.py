@@ -70,7 +70,7 @@ def operator_for(call: Call) -> Operator | None:
 
 
 def _is_current(call: Call) -> bool:
-    """Before operator set 7, broadcasting and several attributes meant something else. Other operators did not change."""
+    """Before operator set 7, broadcasting and several attributes meant something else. The rest did not change."""
     later = None if call.domain else schema_for(call.name, 7, "")
     return bool(call.domain) or (later is not None and later.since_version <= call.version)
 

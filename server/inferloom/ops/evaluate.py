@@ -54,7 +54,9 @@ def numpy_function(node: ir.Node, max_bytes: int = sys.maxsize) -> Callable[...,
     return run
 
 
-def _result_bytes(node: ir.Node, call: Call, operator: Operator | None, arrays: tuple[Any, ...], widths: list[int]) -> int:
+def _result_bytes(
+    node: ir.Node, call: Call, operator: Operator | None, arrays: tuple[Any, ...], widths: list[int]
+) -> int:
     """As far as it can be told beforehand. A size that depends on data counts as 1."""
     if not all(array is None or isinstance(array, np.ndarray) for array in arrays):
         return 0

@@ -40,7 +40,9 @@ def _find(call: Call, x: np.ndarray) -> np.ndarray:
     if call["is_strict"] and (is_strange := places == len(keys)).any():
         first = int(is_strange.argmax())
         row = first // (x.size // len(x)) if x.ndim else 0
-        raise ValueError(NOT_IN_ROW.format(row) if call["is_coded"] else NOT_A_CATEGORY.format(repr(x.item(first))[:80]))
+        raise ValueError(
+            NOT_IN_ROW.format(row) if call["is_coded"] else NOT_A_CATEGORY.format(repr(x.item(first))[:80])
+        )
     return places.reshape(x.shape)
 
 

@@ -20,7 +20,8 @@ class _Layout(NamedTuple):
     width: int
     # For each length of n-gram, from 1 on: where they start and stop in the pool.
     spans: list[tuple[int, int]]
-    # By column. None where they change nothing.
+    # For each n-gram of the pool. No weights are needed where they change nothing.
+    columns: np.ndarray
     weights: np.ndarray | None
 
 
@@ -37,9 +38,9 @@ def _layout(call: Call) -> _Layout:
     call.require(int(is_whole), "its ngram_counts do not cut its pool into whole n-grams")
     count = sum((stop - start) // n for n, (start, stop) in enumerate(spans, 1))
     call.require(int(0 < count <= len(columns) and min(columns) >= 0), "it needs {} ngram_indexes, from 0 up", count)
-    width, weights = max(columns) + 1, None if call["mode"] == "TF" else call["weights"]
-    call.require(int(not weights or len(weights) >= width), "it has {} weights for {} columns", len(weights or []), width)
-    return _Layout(width, spans, np.array(weights, np.float32) if weights else None)
+    weights = None if call["mode"] == "TF" else call["weights"]
+    call.require(int(not weights or len(weights) >= count), "it needs {} weights", count)
+    return _Layout(max(columns) + 1, spans, np.array(columns), np.array(weights, np.float32) if weights else None)
 
 
 class _Trie(NamedTuple):
@@ -47,14 +48,14 @@ class _Trie(NamedTuple):
     numbers: dict[Any, int]
     # For each length from 2 on, in order: each n-gram's prefix's place * (len(numbers) + 1) + its last token's number.
     keys: list[np.ndarray]
-    # For each length from 1 on: the column at each place, or -1 if that is only a prefix.
-    columns: list[np.ndarray]
+    # For each length from 1 on: which n-gram of the pool is at each place, or -1 if that is only a prefix.
+    grams: list[np.ndarray]
 
 
 def _trie(call: Call) -> _Trie:
     numbers = {token: number for number, token in enumerate(dict.fromkeys(_pool(call)), 1)}
-    pool, indexes = np.array([numbers[token] for token in _pool(call)]), np.array(call["ngram_indexes"])
-    # For each length that is counted: the n-grams, and their columns.
+    pool, indexes = np.array([numbers[token] for token in _pool(call)]), np.arange(len(call["ngram_indexes"]))
+    # For each length that is counted: the tokens of its n-grams, and which of the pool those are.
     counted: dict[int, tuple[np.ndarray, np.ndarray]] = {}
     for n, (start, stop) in enumerate(call.prepared(_layout).spans, 1):
         own, indexes = np.split(indexes, [(stop - start) // n])
@@ -66,30 +67,30 @@ def _trie(call: Call) -> _Trie:
             keys = {n: places[n] * (len(numbers) + 1) + counted[n][0][:, length - 1] for n in counted if n >= length}
             trie.keys.append(np.unique(np.concatenate(list(keys.values()))))
             places = {n: trie.keys[-1].searchsorted(each) for n, each in keys.items()}
-        trie.columns.append(np.full(len(trie.keys[-1]) if trie.keys else len(numbers) + 1, -1))
+        trie.grams.append(np.full(len(trie.keys[-1]) if trie.keys else len(numbers) + 1, -1))
         if length in counted:
-            trie.columns[-1][places[length]] = counted[length][1]
+            trie.grams[-1][places[length]] = counted[length][1]
     return trie
 
 
 def _occurrences(call: Call, tokens: np.ndarray, rows: np.ndarray, longest: int) -> Iterator[tuple[Any, Any]]:
-    """The rows and columns of the n-grams among the numbers of all the rows' tokens, and -1 for some others."""
+    """Among the numbers of all the rows' tokens: the row of each n-gram, and which of the pool it is, or -1."""
     trie = call.prepared(_trie)
-    yield rows, trie.columns[0][tokens]
+    yield rows, trie.grams[0][tokens]
     for step in range(1, min(call["max_skip_count"] + 2, longest if trie.keys else 0)):
         ends = tokens.nonzero()[0]
         places = tokens[ends]
-        for keys, columns in zip(trie.keys, trie.columns[1:], strict=True):
+        for keys, grams in zip(trie.keys, trie.grams[1:], strict=True):
             row, ends = rows[ends], ends + step
             wanted = places * (len(trie.numbers) + 1) + tokens.take(ends, mode="clip")
             places = keys.searchsorted(wanted)
             is_found = (keys.take(places, mode="clip") == wanted) & (rows.take(ends, mode="clip") == row)
             ends, places = ends[is_found], places[is_found]
-            yield row[is_found], columns[places]
+            yield row[is_found], grams[places]
 
 
 def _count(call: Call, lines: Iterable[list[Any]]) -> np.ndarray:
-    (width, _, weights), number_of = call.prepared(_layout), call.prepared(_trie).numbers.get
+    (width, _, columns, weights), number_of = call.prepared(_layout), call.prepared(_trie).numbers.get
     numbers, lengths, zeros = [], [], itertools.repeat(0)
     for line in lines:
         numbers += map(number_of, line, zeros)
@@ -99,9 +100,9 @@ def _count(call: Call, lines: Iterable[list[Any]]) -> np.ndarray:
     numbers.append(0)
     tokens, rows = np.fromiter(numbers, np.int64, len(numbers)), np.arange(len(lengths) + 1).repeat([*lengths, 1])
     counts = np.zeros((len(lengths), width), np.float32)
-    for found, columns in _occurrences(call, tokens, rows, max(lengths, default=0)):
-        places = (found * width + columns)[is_counted := columns >= 0]
-        amounts = np.float32(1) if weights is None else weights[columns[is_counted]]
+    for found, grams in _occurrences(call, tokens, rows, max(lengths, default=0)):
+        found, grams = found[is_counted := grams >= 0], grams[is_counted]
+        places, amounts = found * width + columns[grams], np.float32(1) if weights is None else weights[grams]
         if call["mode"] == "IDF":
             counts.ravel()[places] = amounts
         else:

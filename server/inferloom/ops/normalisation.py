@@ -136,7 +136,12 @@ define("LpNormalization", _unit_length, _unit_shape, covers=lambda call: call["p
 define("LRN", _local_response, _response_shape)
 define("Softmax", lambda call, x: np.exp(log_softmax(x, softmax_axes(call, x))).astype(x.dtype), _softmax_shape)
 define("LogSoftmax", lambda call, x: log_softmax(x, softmax_axes(call, x)).astype(x.dtype), _softmax_shape)
-define("LayerNormalization", _layer_normalisation, _layer_shapes, covers=lambda call: call["stash_type"] == 1 or call.output_count == 1)
+define(
+    "LayerNormalization",
+    _layer_normalisation,
+    _layer_shapes,
+    covers=lambda call: call["stash_type"] == 1 or call.output_count == 1,
+)
 define(
     "BatchNormalization",
     _batch_normalisation,

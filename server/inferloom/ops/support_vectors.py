@@ -76,7 +76,10 @@ def _classifier(g: Writer, call: Call, x: Wire) -> list[Wire]:
     rho = _matrix(call, "rho", 1, classes * (classes - 1) // 2)
     first, second = np.triu_indices(classes, 1)
     sums = _weighed(g, call, x, _matrix(call, "coefficients", classes - 1, sum(counts)), counts)
-    halves = (g.Gather(sums, places, axis=1) for places in (first * (classes - 1) + second - 1, second * (classes - 1) + first))
+    halves = (
+        g.Gather(sums, places, axis=1)
+        for places in (first * (classes - 1) + second - 1, second * (classes - 1) + first)
+    )
     margins = g.Add(*halves) + rho
 
     # For each class and each other one: their pair, and whether the class is its first.
@@ -87,7 +90,9 @@ def _classifier(g: Writer, call: Call, x: Wire) -> list[Wire]:
     label = best(g, labels, g.ReduceSum(has_won.to(np.int32), [2], keepdims=0))
     if call["prob_a"]:
         slope, shift = (_matrix(call, name, 1, len(first)) for name in ("prob_a", "prob_b"))
-        chances = g.Clip(g.Sigmoid(g.Neg(margins * slope + shift).to(np.float32)), np.float32(1e-7), np.float32(1 - 1e-7))
+        chances = g.Clip(
+            g.Sigmoid(g.Neg(margins * slope + shift).to(np.float32)), np.float32(1e-7), np.float32(1 - 1e-7)
+        )
         chances = g.Gather(chances.to(np.float64), pairs, axis=1)
         wins = g.Where(is_first, chances, 1.0 - chances) * is_other.astype(np.float64)
         margins = g.Couple(wins, domain=INTERNAL)

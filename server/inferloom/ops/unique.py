@@ -11,7 +11,9 @@ from inferloom.ops.base import Call, Tensor, define, widened
 
 def _unique_shapes(call: Call, x: Tensor) -> list[Shape]:
     count = sizes.symbol()
-    shape, axis = ((sizes.product(x.shape),), 0) if call["axis"] is None else (x.shape, call.axis(call["axis"], len(x.shape)))
+    shape, axis = (
+        ((sizes.product(x.shape),), 0) if call["axis"] is None else (x.shape, call.axis(call["axis"], len(x.shape)))
+    )
     return [(*shape[:axis], count, *shape[axis + 1 :]), (count,), (shape[axis],), (count,)][: call.output_count]
 
 

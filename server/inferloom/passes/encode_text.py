@@ -85,7 +85,9 @@ class _Coder:
         for value, node in self._moved.items():
             if value in self._closed:
                 draft = Draft(self._codes[value].producer() or node)
-                substitute(value, draft.add("Gather", [draft.constant(self._vocabulary), self._codes[value]], fact(value)))
+                substitute(
+                    value, draft.add("Gather", [draft.constant(self._vocabulary), self._codes[value]], fact(value))
+                )
 
     def _twin(self, node: ir.Node, dtype: np.dtype) -> None:
         draft, result = Draft(node, before=True), node.outputs[0]

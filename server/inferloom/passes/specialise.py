@@ -72,7 +72,9 @@ def _align_versions(function: ir.Function, graph: ir.Graph) -> None:
     nodes = list(ir.traversal.RecursiveGraphIterator(function.graph))
     for domain, own in list(function.opset_imports.items()):
         versions = own, graph.opset_imports.get(domain, own)
-        pairs = ([schema_for(node.op_type, each, domain) for each in versions] for node in nodes if node.domain == domain)
+        pairs = (
+            [schema_for(node.op_type, each, domain) for each in versions] for node in nodes if node.domain == domain
+        )
         if all((a and a.since_version) == (b and b.since_version) for a, b in pairs):
             function.opset_imports[domain] = versions[1]
 

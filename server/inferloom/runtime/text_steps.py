@@ -27,7 +27,11 @@ def shortcut_through(
     for name, known in made.items():
         forms[name] = tuple(sizes.evaluate(size, frame.sizes) for size in known.shape or ()), known.dtype
     shared = {name for stage in native for name in (*stage.inputs, *stage.outputs)}
-    own = [(math.prod(max(size, 1) for size in shape), dtype) for name, (shape, dtype) in forms.items() if name not in shared]
+    own = [
+        (math.prod(max(size, 1) for size in shape), dtype)
+        for name, (shape, dtype) in forms.items()
+        if name not in shared
+    ]
     if (
         len(native) > 1
         or sum(count for count, dtype in own if dtype.hasobject) > _MOST_STRINGS

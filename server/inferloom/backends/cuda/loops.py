@@ -72,7 +72,9 @@ def descent_kernel(launch: Launch, core: Descent) -> Kernel:
         with body.block("while (node >= 0)"):
             body.add(f"node = {place.at({}, {core.result: 'node'}).value(core.child)};")
         place.at({}, {core.result: "node"}).store(load(launch.target), launch.term)
-    return Kernel(launch.name, [_variant("descent", body, 1)], kernel_row(sizes.product(launch.target.shape), arguments))
+    return Kernel(
+        launch.name, [_variant("descent", body, 1)], kernel_row(sizes.product(launch.target.shape), arguments)
+    )
 
 
 def _each_unit(body: Body, team: int) -> AbstractContextManager[None]:

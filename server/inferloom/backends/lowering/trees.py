@@ -43,7 +43,7 @@ def _is_sound(tables: Tables, dtype: np.dtype, width: int) -> bool:
     if not all(((first <= each) & (each < stop)).all() for each, first, stop in ranges):
         return False
     levels(children + leaves, leaves)
-    return bool((low == np.round(low)).all() and (children[:leaves].T == np.arange(-leaves, 0)).all())
+    return bool((low == np.round(low)).all() and (np.arange(-leaves, 0) == children[:leaves].T).all())
 
 
 @lowers(Kind.HEAVY, f"{INTERNAL}.Forest", refusal=_refusal)
