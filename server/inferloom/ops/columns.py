@@ -41,8 +41,8 @@ def _image_shape(call: Call, x: Tensor, image: Tensor, block: Tensor) -> Shape:
 def _image(call: Call, x: np.ndarray, image: np.ndarray, block: np.ndarray) -> np.ndarray:
     shape: Any = _image_shape(call, x, image, block)
     axes, wide = _axes(call, image, block), widened(x)
-    columns = wide.reshape(*shape[:2], *(axis[1] for axis in axes), *(_places(*axis) for axis in axes))
-    y = np.zeros(shape, wide.dtype)
+    columns: Any = wide.reshape(*shape[:2], *(axis[1] for axis in axes), *(_places(*axis) for axis in axes))
+    y: Any = np.zeros(shape, wide.dtype)
     for tap in itertools.product(*(range(axis[1]) for axis in axes)) if y.size else ():
         targets, sources = [], []
         for offset, axis in zip(tap, axes, strict=True):

@@ -51,6 +51,8 @@ define(FIND, _find, _places_shape, facts=lambda call, x: [Fact(np.dtype(np.int64
 
 def _found(g: Writer, x: Wire, keys: np.ndarray, is_strict: bool = False) -> tuple[Wire, np.ndarray]:
     """The places of `x`, and for each place but the strangers' the number of its key. The last of equal keys counts."""
+    if keys.dtype.kind == "f" and x.dtype.kind == "f":
+        keys = keys.astype(x.dtype)
     distinct, from_end = np.unique(keys[::-1], return_index=True)
     places = g.Find(x, domain=INTERNAL, keys=from_numpy(distinct), is_strict=int(is_strict))
     if keys.dtype.kind == "f" and np.isnan(distinct[-1:]).any():

@@ -91,7 +91,8 @@ def _occurrences(call: Call, tokens: np.ndarray, rows: np.ndarray, longest: int)
 
 def _count(call: Call, lines: Iterable[list[Any]]) -> np.ndarray:
     (width, _, columns, weights), number_of = call.prepared(_layout), call.prepared(_trie).numbers.get
-    numbers, lengths, zeros = [], [], itertools.repeat(0)
+    numbers: list[int] = []
+    lengths, zeros = [], itertools.repeat(0)
     for line in lines:
         numbers += map(number_of, line, zeros)
         lengths.append(len(line))
@@ -117,7 +118,7 @@ def _counts_shape(call: Call, x: Tensor) -> Shape:
 
 
 def _count_tokens(call: Call, x: np.ndarray) -> np.ndarray:
-    return _count(call, map(np.ndarray.tolist, np.atleast_2d(x))).reshape(_counts_shape(call, x))
+    return _count(call, map(np.ndarray.tolist, np.atleast_2d(x))).reshape(*x.shape[:-1], call.prepared(_layout).width)
 
 
 define("TfIdfVectorizer", _count_tokens, _counts_shape)

@@ -120,7 +120,7 @@ def _split(call: Call, x: np.ndarray) -> list[np.ndarray]:
 
 
 def _join(call: Call, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    count = sizes.product(broadcast_shapes(call, a, b))
+    count = np.broadcast(a, b).size
     call.reserve(sum(sum(map(len, each.flat)) * count // max(each.size, 1) for each in (a, b)))
     return np.asarray(a + b, TEXT)
 

@@ -6,6 +6,8 @@ place in the sorted vocabulary of all that the graph knows, as early as it can, 
 can. A tabular network is then one compiled stage, with a few steps in Python before and after it.
 """
 
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
 
@@ -28,10 +30,10 @@ def encode_text(graph: ir.Graph, context: Context) -> None:
     if not nodes:
         return
     finds = {node: Call(node) for node in nodes if qualified_name(node) == FIND and UNDECIDED not in node.meta}
-    constants = {value: fact(value).constant for value in graph.initializers.values() if _is_text(value)}
-    known = [*(call["keys"] for call in finds.values()), *constants.values()]
+    constants = set(filter(_is_text, graph.initializers.values()))
+    known: list[Any] = [*(call["keys"] for call in finds.values()), *(fact(each).constant for each in constants)]
     if any(each.size for each in known):
-        coder = _Coder(np.unique(np.concatenate([each.ravel() for each in known])), set(constants))
+        coder = _Coder(np.unique(np.concatenate([each.ravel() for each in known])), constants)
         for node in nodes:
             if node in finds and is_free(node):
                 coder.find(node, finds[node])

@@ -1,5 +1,6 @@
 """A shortcut through a plan: one compiled stage, and any steps on text that a tabular network has round it."""
 
+import itertools
 import math
 import threading
 from collections.abc import Collection, Mapping, Sequence
@@ -12,8 +13,8 @@ from inferloom.graph.facts import Fact
 
 # Python moves this many strings in about 0.1 ms.
 _MOST_STRINGS = 4096
-# Of what one shortcut keeps for itself. Many are kept.
-_MOST_BYTES = 2**16
+# Of the arrays that one shortcut has for itself, and of the text that stays in them after a run. Many are kept.
+_MOST_BYTES, _MOST_CHARACTERS = 2**16, 2**15
 
 
 def shortcut_through(
@@ -46,9 +47,16 @@ def shortcut_through(
         tensors |= {**core.inputs, **core.outputs}
     tensors |= {name: np.empty(*form) for name, form in forms.items() if name not in shared}
     steps = [core.run if core and stage in native else stage.in_place(tensors) for stage in stages]
+    texts = [tensors[name].ravel() for name in fed if tensors[name].dtype.hasobject]
 
     def run() -> bool:
+        if texts and sum(map(len, itertools.chain(*texts))) > _MOST_CHARACTERS:
+            for each in texts:
+                each.fill("")
+            return False
         return all(step() for step in steps)
 
     inputs, outputs = ({name: tensors[name] for name in names} for names in (fed, made))
-    return Shortcut(inputs, outputs, run if len(steps) > 1 else steps[0], core.turn if core else threading.Lock(), core)
+    return Shortcut(
+        inputs, outputs, core.run if core and len(steps) == 1 else run, core.turn if core else threading.Lock(), core
+    )

@@ -8,6 +8,7 @@ for each block of rows                  a unit is eight rows
         for each eight trees
 """
 
+import functools
 from collections.abc import Sequence
 
 from inferloom.backends.cpu.abi import Generator, Kernel
@@ -31,11 +32,9 @@ def descent_kernel(launch: Launch, core: Descent, target: Target) -> Kernel:
         places = [start.at({0: tree, 1: row}) for tree, row in positions]
         nodes = [code.variable(place.value(core.root)) for place in places]
         with code.loop() as loop:
-            signs = None
             for place, node in zip(places, nodes, strict=True):
-                node.value = child = place.at({}, {core.result: node.value}).value(core.child)
-                signs = child if signs is None else signs & child
-            loop.leave_unless(signs >= 0)  # type: ignore[operator]
+                node.value = place.at({}, {core.result: node.value}).value(core.child)
+            loop.leave_unless(functools.reduce(Value.__and__, (node.value for node in nodes)) >= 0)
         for place, node in zip(places, nodes, strict=True):
             place.at({}, {core.result: node.value}).store(load(launch.target), launch.term)
 
