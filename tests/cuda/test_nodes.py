@@ -14,6 +14,8 @@ SHARES = 8
 @pytest.mark.parametrize("share", range(SHARES))
 def test_node_cases(driver, share):
     cases = [case for case in list(node_cases().values())[share::SHARES] if not expected_failure(case, "cpu,reference")]
+    # These have no kernels, and a bare GPU host has no RE2 to load them with.
+    cases = [case for case in cases if "regex" not in case.name]
     # Loading them all first lets the emulator compile their kernels in one go.
     networks = [(case, load_on(driver, case.model)) for case in cases]
     claimed = [(case, each) for case, each in networks if any(step.backend == "cuda" for step in each.steps)]
