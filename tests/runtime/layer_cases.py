@@ -30,6 +30,7 @@ WINDOWS = [
     Case("wide depthwise convolution", "y = Conv<group=75, pads=[2,2,2,2]>(x, k)", {"x": "float[n,75,h,w]"}, IMAGES, {"k": "float[75,1,5,5]"}),
     Case("atrous convolution", "c = Conv<dilations=[6,8], pads=[6,8,6,8]>(x, k, b); y = Relu(c)", {"x": "float[n,129,h,w]"}, {"n": [1, 0, 2], "h": [5, 9, 13], "w": [9, 7, 19]}, {"k": "float[19,129,3,3]", "b": "float[19]"}),
     Case("dilated convolution in patches", "y = Conv<dilations=[2,3], pads=[2,1,0,3]>(x, k)", {"x": "float[n,25,h,w]"}, IMAGES, {"k": "float[27,25,3,3]"}),
+    Case("transposed in squares", "y = Transpose<perm=[0,2,1]>(x); z = Transpose(i)", {"x": "float[2,m,n]", "i": "int32[n,17]"}, GRID),
     Case("unpooling", "p, i = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x); s = Shape(x); y = MaxUnpool<kernel_shape=[2,2], strides=[2,2]>(p, i, s)", {"x": "float[n,3,h,w]"}, IMAGES),
     Case("convolution to few channels", "y = Conv<pads=[1,1,1,1]>(x, k); p = Conv(x, mix); z = Conv<pads=[0,2,0,2]>(p, l)", {"x": "float[n,35,h,w]"}, IMAGES, {"k": "float[1,35,3,3]", "mix": "float[8,35,1,1]", "l": "float[2,8,2,5]"}),
     Case("norm pools", each("LpPool<kernel_shape=[2,3], pads=[1,0,0,1]>|LpPool<kernel_shape=[2,2], p=3, strides=[2,2]>|GlobalLpPool<p=1>"), {"x": "float[n,3,h,w]"}, IMAGES),

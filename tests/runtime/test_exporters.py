@@ -69,7 +69,7 @@ def test_shapes_worked_out_in_32_bits():
         count = ReduceProd(doubled); k = Concat<axis=0>(first, count); flat = Cast<to=7>(k); y = Reshape(r, flat)
     """
     weights = {"zero": [0], "two": [2], "four": [4], "twice": np.int32([2, 2]), "nothing": np.float32([])}
-    assert kernels(build(body, inputs, weights, opset=11), inputs) == ["Resize"] * 2
+    assert kernels(build(body, inputs, weights, opset=11), inputs) == ["places", "Resize", "Resize"]
 
 
 def test_sizes_worked_out_in_floating_point():

@@ -93,3 +93,10 @@ def test_polynomials_are_good_to_the_last_places(operator, relative, absolute):
     found = inferloom.load(build(f"y = {operator}(x)", {"x": "float[n]"}), backends=["cpu"]).run({"x": x})["y"]
     exact = reference(build(f"y = {operator}(x)", {"x": "double[n]"})).run({"x": x})["y"]
     np.testing.assert_allclose(found, exact, relative, absolute)
+
+
+def test_the_tanh_of_a_recurrence_is_good_to_the_last_places():
+    x = np.concatenate([np.linspace(-12, 12, 20001), np.geomspace(1e-30, 1e30, 601)]).astype(np.float32)
+    weights = {"w": np.ones((1, 1, 1), np.float32), "r": np.zeros((1, 1, 1), np.float32)}
+    network = inferloom.load(build("y = RNN<hidden_size=1>(x, w, r)", {"x": "float[1,n,1]"}, weights), backends=["cpu"])
+    np.testing.assert_allclose(network.run({"x": x[None, :, None]})["y"].ravel(), np.tanh(x.astype(float)), 4e-7)

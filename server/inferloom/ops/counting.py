@@ -14,7 +14,7 @@ from inferloom.graph.sizes import Shape
 from inferloom.ops.base import INTERNAL, Call, Tensor, define
 
 # NonZero counts and lists this many elements at a time.
-RUN = 512
+RUN = 128
 
 
 class Halves(NamedTuple):

@@ -17,7 +17,7 @@ _DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, T
 _ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
     "relu": (lambda numpy, x: numpy.maximum(x, 0), ()),
     "tanh": (lambda numpy, x: numpy.tanh(x), ()),
-    "sigmoid": (lambda numpy, x: 1 / (1 + numpy.exp(-x)), ()),
+    "sigmoid": (lambda numpy, x: numpy.tanh(x * 0.5) * 0.5 + 0.5, ()),
     "affine": (lambda numpy, x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
     "leakyrelu": (lambda numpy, x, alpha: numpy.where(x < 0, x * alpha, x), (0.01,)),
     "thresholdedrelu": (lambda numpy, x, alpha: numpy.where(x > alpha, x, 0), (1.0,)),

@@ -28,6 +28,7 @@ from inferloom.backends.cpu.recurrence import recurrent_kernel
 from inferloom.backends.cpu.sorting import sorting_kernel
 from inferloom.backends.cpu.stage import Compiled, CompiledStep, CpuStage, Resources
 from inferloom.backends.cpu.target import Target, host
+from inferloom.backends.cpu.transposing import transposing_kernel
 from inferloom.backends.lowering import Program
 from inferloom.backends.lowering.binding import Address, Argument
 from inferloom.backends.lowering.launches import Attention, Descent, Jump, Launch, Product, Sweep
@@ -154,7 +155,7 @@ class CpuBackend(Backend):
         elif isinstance(launch.core, Descent):
             yield descent_kernel(launch, launch.core, target)
         else:
-            yield loop_kernel(launch, target)
+            yield transposing_kernel(launch, target) or loop_kernel(launch, target)
 
     def _operand_type(self, dtype: np.dtype) -> np.dtype:
         return BFLOAT16 if self._is_reduced and dtype == FLOAT32 else working_type(dtype)

@@ -26,6 +26,10 @@ _TAIL_END = 6.0
 # erf(x) / x for |x| <= 1, and tanh(x) / x for |x| <= 0.6, in powers of x^2.
 _ERF = (1.12837917, -0.376126271, 0.112836002, -0.0268544447, 0.00518953549, -0.000802084246, 7.88912313e-05)
 _TANH = (1.0, -0.333332851, 0.133317295, -0.0537718475, 0.0207635884, -0.00586321965)
+# tanh(x) / x as a ratio, in powers of x^2, up to where float32 makes it 1.
+_TANH_OVER = (1.0, 0.134095564, 0.0035295249, 2.11715269e-05, 1.41466181e-08)
+_TANH_UNDER = (1.0, 0.467428803, 0.0260059349, 0.000334127923, 8.09771109e-07)
+_TANH_END = 8.75
 # The series of sin(x) / x and of 2 atanh(x) / x, in powers of x^2.
 _SIN = tuple((-1) ** term / math.factorial(2 * term + 1) for term in range(7))
 _ATANH = tuple(2 / (2 * term + 1) for term in range(5))
@@ -94,17 +98,33 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
+def _split_exp(x: Value, rounder: float = _ROUNDER) -> tuple[Value, Value]:
+    """e^x as m * 2^n: gives m, and n plus the rounder."""
+    code = x.function
+    shifted = code.multiply_add(x, 1 / math.log(2), rounder)
+    whole = shifted - rounder
+    rest = code.multiply_add(whole, -_LN2_LOW, code.multiply_add(whole, -_LN2_HIGH, x))
+    return _polynomial(rest, (1.0, 1.0, *_EXP)), shifted
+
+
 def _exp(x: Value) -> Value:
     code = x.function
     x = code.minimum(code.maximum(x, -104.0), 89.0)
-    shifted = code.multiply_add(x, 1 / math.log(2), _ROUNDER)
-    whole = shifted - _ROUNDER
-    rest = code.multiply_add(whole, -_LN2_LOW, code.multiply_add(whole, -_LN2_HIGH, x))
+    near_one, shifted = _split_exp(x)
     # Scaling in two halves reaches both infinity and the subnormal numbers.
     exponent = shifted.viewed(I32) - int(np.float32(_ROUNDER).view(np.int32))
     half = exponent >> 1
-    result = _polynomial(rest, (1.0, 1.0, *_EXP)) * _power_of_two(half) * _power_of_two(exponent - half)
+    result = near_one * _power_of_two(half) * _power_of_two(exponent - half)
     return code.select(x <= -104.0, 0.0, result)
+
+
+def _sigmoid(x: Value) -> Value:
+    """Beside 1 a tiny exponential does not count, so one scaling is enough. Its largest power of two is infinity."""
+    code = x.function
+    if x.type.bits == 64:
+        return 1.0 / (_library("exp", -x) + 1.0)
+    near_one, biased = _split_exp(code.minimum(code.maximum(-x, -20.0), 89.0), _ROUNDER + 127)
+    return 1.0 / code.multiply_add(near_one, (biased.viewed(I32) << 23).viewed(F32), 1.0)
 
 
 def _tail(t: Value) -> Value:
@@ -130,6 +150,12 @@ def _tanh(x: Value) -> Value:
     size = _absolute(x)
     far = x.function.intrinsic("copysign", 1.0 - 2.0 / (_exp(size * 2.0) + 1.0), x)
     return x.function.select(size < 0.6, x * _polynomial(x * x, _TANH), far)
+
+
+def _quick_tanh(x: Value) -> Value:
+    """In under half the instructions, for twice the error. It may pass 1 in its last place."""
+    x = x.function.minimum(x.function.maximum(x, -_TANH_END), _TANH_END)
+    return x * _polynomial(x * x, _TANH_OVER) / _polynomial(x * x, _TANH_UNDER)
 
 
 def _log(x: Value) -> Value:
@@ -228,5 +254,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "exp": _transcendental("exp", _exp),
     "erf": _transcendental("erf", _erf),
     "tanh": _transcendental("tanh", _tanh),
+    "quick_tanh": _transcendental("tanh", _quick_tanh),
+    "sigmoid": _sigmoid,
     "gelu": _gelu,
 }

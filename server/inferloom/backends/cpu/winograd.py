@@ -33,6 +33,8 @@ _POINTS = {2: (0, 1, -1), 4: (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)}
 # The filters grow by (m + 2)^2 / 9, so the number of them, channels by filters, is bounded.
 _MOST_FILTERS = {2: 2**19, 4: 2**17}
 _FEWEST_CHANNELS, _MOST_CHANNELS = 24, 1024
+# Beyond this, much of a patch may lie outside an image whose size is not known.
+_MOST_DILATED = 4
 # Whole tiles, tall or not.
 _BLOCK = 24
 # Reading a weight from memory takes as long as this many multiply-adds, and so does transforming one value.
@@ -48,6 +50,8 @@ def patch_size(product: Product) -> int | None:
     window, shape = product.image[1], product.b.shape
     groups, *_, channels, filters = map(int, shape)  # type: ignore[arg-type]
     if groups > 1 or [(each.taps, each.stride) for each in window] != [(3, 1)] * 2:
+        return None
+    if any(each.dilation > _MOST_DILATED and not isinstance(each.length, int) for each in window):
         return None
     if min(channels, filters) < _FEWEST_CHANNELS or channels > _MOST_CHANNELS:
         return None

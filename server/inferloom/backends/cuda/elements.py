@@ -29,7 +29,7 @@ STORED_TYPES = {
 FUNCTIONS = {
     *("add", "subtract", "multiply", "divide", "negate", "absolute", "minimum", "maximum", "less", "at_most", "equal"),
     *("both", "either", "where", "ceil", "cos", "erf", "exp", "expm1", "floor", "gelu", "log", "log1p", "pow"),
-    *("atan", "fmod", "round", "shift_right", "sin", "sqrt", "tanh"),
+    *("atan", "fmod", "round", "shift_right", "sin", "sqrt", "tanh", "quick_tanh", "sigmoid"),
 }
 _KINDS = (Constant, SizeOf, terms.Position, terms.Accumulator, Load, Apply, terms.Convert, Reduce, Check)
 _MOST_UNROLLED = 9

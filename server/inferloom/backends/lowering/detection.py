@@ -61,7 +61,7 @@ def _suppress(site: Site) -> list[View]:
     rank_by_pairs(site, Ranking(key(_OTHER), _OTHER, count, least, order), key(_STEP))
     candidates: Term = SizeOf(count)
     if least is not None:
-        passing = Reduce("add", 0, {_OTHER: count}, (key(_OTHER) > least).to(INDEX))
+        passing = Reduce("add", 0, {_OTHER: count}, (load(scores, [_IMAGE, _CLASS, _OTHER]) > least).to(INDEX))
         candidates = load(site.store(View.dense(INDEX, (images, classes)), passing, "candidates"))
 
     counts = site.store(View.dense(INDEX, (images, classes)), Constant(0, INDEX), "clear")

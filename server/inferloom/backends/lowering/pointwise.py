@@ -32,7 +32,7 @@ def _clamp(x: Term, low: Any, high: Any) -> Term:
 
 
 def _sigmoid(x: Term) -> Term:
-    return 1 / (1 + apply("exp", -x))
+    return apply("sigmoid", x)
 
 
 def _divide(call: Call, a: Term, b: Term) -> Term:

@@ -15,7 +15,18 @@ from inferloom.backends.lowering.base import LOWERINGS, Formula, Keep, Kind, Sit
 from inferloom.backends.lowering.control_flow import lower_control_flow
 from inferloom.backends.lowering.launches import Core, Jump, Launch, Product, Store, Sweep
 from inferloom.backends.lowering.precision import OperandType, narrowed, operand_type_of, stays_exact
-from inferloom.backends.lowering.terms import INDEX, Constant, Position, SizeOf, Term, load, where, working_type
+from inferloom.backends.lowering.terms import (
+    INDEX,
+    Constant,
+    Position,
+    Reduce,
+    SizeOf,
+    Term,
+    load,
+    walk,
+    where,
+    working_type,
+)
 from inferloom.backends.lowering.views import Buffer, View
 from inferloom.graph import sizes
 from inferloom.graph.facts import dtype_of, fact, input_facts, shape_of
@@ -131,6 +142,13 @@ def _groups(nodes: Sequence[ir.Node], outputs: set[ir.Value]) -> dict[ir.Node, l
         last_of[node] = last
         groups.setdefault(last, []).insert(0, node)
     return groups
+
+
+def _needs_its_order(formula: Formula) -> bool:
+    """Whether it reads so much for each element that it is faster in its own layout, and transposed afterwards."""
+    return formula.core is None and any(
+        isinstance(term, Reduce) and len(term.extents) > 1 and term.axes for term in walk(formula.term)
+    )
 
 
 def _with_room(value: ir.Value) -> tuple[View, Room]:
@@ -250,7 +268,7 @@ class _Builder:
         for value in _wanted(last):
             result = results[value.index() or 0] if isinstance(results, list) else results
             if isinstance(result, Formula):
-                order = None if value in self._outputs else result.order
+                order = None if value in self._outputs and not _needs_its_order(result) else result.order
                 target = View.dense(self.stored_type(value), shape_of(value), order)
                 result = self.store(target, result.term, "+".join(node.op_type for node in group), result.core)
             self._views[value] = result

@@ -3,6 +3,8 @@
 A line of the sweep is one direction of one sequence.
 """
 
+import functools
+from types import SimpleNamespace
 from typing import Any
 
 from inferloom.backends.lowering.base import Kind, Site, lowers
@@ -19,6 +21,7 @@ from inferloom.backends.lowering.terms import (
     Reduce,
     SizeOf,
     Term,
+    apply,
     load,
     where,
     working_type,
@@ -30,6 +33,8 @@ from inferloom.ops.views import Cut
 
 _SIDE, _ROW, _UNIT, _STEP, _SUMMED = range(5)
 _BIAS, _LENGTHS, _FIRST_HIDDEN, _FIRST_CELL, _PEEPHOLES = range(3, 8)
+# Gates take as long as their products with the usual tanh.
+_FUNCTIONS = SimpleNamespace(**vars(AS_NUMPY) | {"tanh": functools.partial(apply, "quick_tanh")})
 
 
 @lowers(Kind.WHOLE, "RNN", "GRU", "LSTM")
@@ -148,5 +153,5 @@ class _Recurrence:
 
     def _activated(self, number: int, x: Term) -> Term:
         first, last = (self._form.activations[side][number] for side in (0, -1))
-        result: Term = first(AS_NUMPY, x)
-        return result if first == last else where(Position(_SIDE).equals(0), result, last(AS_NUMPY, x))
+        result: Term = first(_FUNCTIONS, x)
+        return result if first == last else where(Position(_SIDE).equals(0), result, last(_FUNCTIONS, x))

@@ -14,8 +14,8 @@ from inferloom.ops.base import INTERNAL, highest, lowest
 from inferloom.ops.counting import RUN
 from inferloom.ops.views import Cut
 
-# So few passes over the keys take less time than a sort. Beyond so many, it is quicker to compare all pairs at once.
-_FEW_PASSES, _MOST_PASSES = 8, 2048
+# Passes that read so few keys in all take less time than a sort. Beyond so many passes, all pairs are compared at once.
+_FEW_READS, _MOST_PASSES = 256, 2048
 
 
 @lowers(Kind.HEAVY, "TopK")
@@ -52,7 +52,7 @@ def _rank_by_passes(site: Site, ranking: Ranking) -> None:
     best = Reduce("maximum", lowest(key.dtype), everywhere, where(is_left, key, lowest(key.dtype)))
     found = where(is_left & key.equals(load(keys)), position, SizeOf(ranking.size - 1))
     stores = Store(load(keys), best, {}), Store(load(places), Reduce("minimum", highest(INDEX), everywhere, found), {})
-    sorts = None if isinstance(count, int) and count <= _FEW_PASSES else ranking
+    sorts = None if sizes.bounds(count * ranking.size)[1] <= _FEW_READS else ranking
     site.sweep(site.call.name, dict(enumerate(lines)), {step: count}, *stores, ranking=sorts)
 
 

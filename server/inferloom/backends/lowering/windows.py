@@ -43,7 +43,7 @@ _FEW_CHANNELS = 16
 # So few filters would leave most of a product's lanes idle, so the lanes go along the channels instead.
 _FEW_FILTERS = 2
 # From this dilation and depth on, a window of few taps is worth a launch for each, which skips the padding.
-_WIDE_DILATION, _DEEP_TAP, _FEW_TAPS = 6, 128, 9
+_WIDE_DILATION, _DEEP_TAP, _FEW_TAPS = 6, 64, 9
 
 
 def _taps(x: View, window: Sequence[Slide]) -> dict[int, int]:

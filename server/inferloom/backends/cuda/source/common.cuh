@@ -174,6 +174,9 @@ FROM_LIBRARY(round, rint)
 FROM_LIBRARY(sin, sin)
 FROM_LIBRARY(sqrt, sqrt)
 FROM_LIBRARY(tanh, tanh)
+FROM_LIBRARY(quick_tanh, tanh)
+
+template <class T> DEVICE T sigmoid(T x) { return T(1) / (T(1) + term::exp(-x)); }
 
 DEVICE double gelu(double x) { return x * 0.5 * term::erfc(x * -0.70710678118654752); }
 
