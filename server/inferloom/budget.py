@@ -7,7 +7,7 @@ from typing import Literal, get_args
 
 from inferloom.cgroup import memory_limit
 
-Part = Literal["requests", "replies", "arenas", "state"]
+Part = Literal["requests", "replies", "arenas", "state", "kv_cache"]
 
 
 class Ledger:

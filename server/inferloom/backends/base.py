@@ -15,6 +15,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from inferloom.backends.resident import Resident, Storage
 from inferloom.errors import Error, ResourceExhaustedError
 from inferloom.graph.facts import Fact
 from inferloom.graph.sizes import Known
@@ -116,6 +117,10 @@ class Stage(ABC):
         """For a stage that `is_on_text`: its part in a shortcut, which reads and fills these very arrays."""
         raise NotImplementedError
 
+    def allocate(self, dtype: np.dtype, shape: tuple[int, ...], beside: Resident | None) -> Storage:
+        """Memory that its kernels reach, on the device of another tensor. Only a compiled stage has any."""
+        raise NotImplementedError
+
     @abstractmethod
     def run(self, frames: Sequence[Frame]) -> None: ...
 
@@ -177,6 +182,11 @@ class Backend(ABC):
     @abstractmethod
     def refusal(self, node: ir.Node) -> str | None:
         """Why it cannot run this node with these types and attributes, or None if it can."""
+
+    @property
+    def cache_type(self) -> np.dtype:
+        """What it keeps a decoder's keys and values in."""
+        return np.dtype(np.float32)
 
     def advise(self, node: ir.Node) -> list[Fact] | None:
         """What it knows of the results of an operator that has no definition here."""

@@ -10,6 +10,9 @@ from inferloom.graph.sizes import Shape
 from inferloom.ops.base import INTERNAL, Call, Tensor, define
 
 BAD_CACHE_START = "new keys cannot start at {} in a cache of {} tokens"
+PAGE_TOKENS = 64
+# The distance of a page is a multiple of this.
+PAGE_UNIT_BYTES = 16
 
 
 def _updated_shape(call: Call, past: Tensor, new: Tensor, starts: Tensor, total: Tensor) -> Shape:
@@ -31,3 +34,11 @@ def _updated(call: Call, past: np.ndarray, new: np.ndarray, starts: np.ndarray, 
 
 
 define(f"{INTERNAL}.CacheUpdate", _updated, _updated_shape, facts=lambda call, past, new, *others: [Fact(new.dtype)])
+# Its inputs are those of Attention, with only the new keys and values, and then: the cache, the distances of a stream's
+# pages from that, and the number of tokens in them. In a page, keys and values are each [head, token, channel].
+define(
+    f"{INTERNAL}.PagedAttention",
+    lambda call, *inputs: None,
+    lambda call, q, k, v, *others: (*q.shape[:-1], v.shape[-1]),
+    refusal="paged attention has only compiled kernels",
+)

@@ -27,7 +27,10 @@ DEFINES_SIZES = "defines sizes"
 # What gives every tensor its fact, what any back end needs, and what then makes a graph fast on one that compiles.
 INFERRING = ("extend", "close_subgraphs", "prune", "infer_shapes")
 ESSENTIAL = (*INFERRING, "keep_integers", "keep_packed", "fold_constants", "prune")
-OPTIMISING = ("fold_sizes", "merge_duplicates", "prune", "fuse", "prune", "narrow_rows", "encode_text", "prune")
+OPTIMISING = (
+    *("fold_sizes", "merge_duplicates", "prune", "fuse", "prune"),
+    *("page_cache", "narrow_rows", "encode_text", "prune"),
+)
 
 
 @dataclass

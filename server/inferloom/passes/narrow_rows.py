@@ -116,8 +116,8 @@ def _input_axes(node: ir.Node, axis: int) -> dict[int, int] | None:
     elif call.name == "MatMul":
         slots = [0] if len(inputs[1].shape) == 2 and axis < len(shape) - 1 else None
     else:
-        is_query = call.name == f"{INTERNAL}.Attention" and axis == len(shape) - 2
-        slots = (0, *range(3, len(inputs))) if is_query else None
+        is_query = call.name in (f"{INTERNAL}.Attention", f"{INTERNAL}.PagedAttention") and axis == len(shape) - 2
+        slots = (0, *range(3, min(len(inputs), 6))) if is_query else None
     if slots is None:
         return None
     own = {slot: axis - len(shape) + len(inputs[slot].shape) for slot in slots if inputs[slot] is not None}

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from inferloom.backends.base import Cancellation, Frame, Progress, Shortcut, Stage, Step
 from inferloom.backends.resident import Resident, shareable
-from inferloom.errors import CancelledError, Error
+from inferloom.errors import CancelledError, Error, UnsupportedError
 from inferloom.graph import sizes
 from inferloom.graph.facts import Fact, fact
 from inferloom.graph.layers import name_of
@@ -149,6 +149,13 @@ class Plan:
     def weights(self) -> list[np.ndarray]:
         given = [known.constant for each in self._schedule for _, known in each.constants if known.constant is not None]
         return [*given, *(array for each in self._schedule for array in each.stage.weights)]
+
+    def allocate(self, input: str, dtype: np.dtype, shape: tuple[int, ...], beside: Resident | None = None) -> Resident:
+        """A tensor with no values yet, in the memory of the stages that read this input."""
+        readers = [each.stage for each in self._schedule if input in each.stage.inputs]
+        if len({type(stage) for stage in readers}) != 1:
+            raise UnsupportedError("the layers that would share its memory are not all on one back end")
+        return Resident(dtype, shape, readers[0].allocate(dtype, shape, beside))
 
     def shortcut(self, feeds: Mapping[str, np.ndarray]) -> Shortcut | None:
         """For inputs of these shapes and selectors, if those alone show that they take next to no time to run."""

@@ -2,14 +2,14 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
 from inferloom.backends.base import Progress
 from inferloom.backends.resident import on_host
-from inferloom.errors import Error
+from inferloom.errors import Error, UnsupportedError
 from inferloom.graph.reader import UserModel
 from inferloom.passes.extend import depends_on_plugins
 from inferloom.passes.selectors import find_selection
@@ -151,6 +151,16 @@ class Plans:
         choices = (options.precision, limits, options.hints, options.pins, options.disabled_rules)
         recipe = ascii((user.digest, fingerprints, choices))
         return StoredPlan(options.cache_folder, recipe, user.snapshot.arrays, self._preferences)
+
+    def adapted(self, outputs: Sequence[str], adapt: Callable[[ir.Graph], None], progress: Progress) -> Plan:
+        """A plan of the graph as `adapt` changes it, with the same packed weights. Its caller runs it."""
+        if self.key.placement is None:
+            raise UnsupportedError("no back end in use compiles")
+        with self.building:
+            adapt(graph := specialise(self._user.model, outputs, ()))
+            self._derived.append(plan := Plan(graph, self._preferences, True, progress))
+            self._user.snapshot.release_pages()
+        return plan
 
     def _build(self, key: PlanKey, progress: Progress, example: Mapping[str, Any] | None = None) -> Plan:
         graph, optimise = specialise(self._user.model, key.outputs, key.supplied, key.untied), key.placement is not None

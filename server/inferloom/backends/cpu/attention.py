@@ -153,7 +153,7 @@ class _Attention(Generator):
         return unpacked(address.load(stored, piece.mask), dtype)
 
     def _copy(self, place: Place, access: Load, count: int, in_words: bool, destination: Value) -> None:
-        row = place.address(access)
+        row = _row(place, access)
         for piece in place.vectors(-1, 0, count, count):
             destination.at(piece.position[-1], F32).store(self._read(row, access, piece, in_words))
 
@@ -162,7 +162,7 @@ class _Attention(Generator):
         code, core, lanes, widest = self.code, self._core, self._lanes, self._tiles.widest
         for key in code.range(0, length, lanes):
             keys = (first + code.minimum(key + lane, length - 1) for lane in range(lanes))
-            rows = [head.at({core.key: each}).address(core.k) for each in keys]
+            rows = [_row(head.at({core.key: each}), core.k) for each in keys]
             column = self._keys.at((key - key % widest) * self._depth + key % widest, F32)
             for piece in head.vectors(-1, 0, self._steps, self._steps):
                 square = [self._read(row, core.k, piece, self._in_words) for row in rows]
@@ -239,6 +239,12 @@ class _Attention(Generator):
                 a = (self._score_rows.at(first), 1, 1, 0, length)
                 operands = Operands(*a, values, width, sums, width, resumes.to(I64), values, 0)
                 tiles.call(request.pointer(self._table(tiles)), rows, vectors, operands)
+
+
+def _row(place: Place, access: Load) -> Value:
+    """A shift finds a key in its page."""
+    shift = 0 if access.shift is None else place.value(access.shift)
+    return place.address(access).at(shift, stored_type(access.buffer.dtype))
 
 
 def _exp(x: Value) -> Value:

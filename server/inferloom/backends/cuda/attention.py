@@ -16,7 +16,7 @@ from inferloom.backends.lowering.launches import Attention, Launch, Product
 from inferloom.backends.lowering.terms import FLOAT32, Load, Reduce, Term, apply, load, where
 from inferloom.backends.lowering.views import View
 from inferloom.graph import sizes
-from inferloom.graph.sizes import Shape
+from inferloom.graph.sizes import Shape, Size
 
 _QUERIES, _THREADS = 64, 128
 # A thread keeps a quarter of two rows of sums in its registers.
@@ -81,6 +81,22 @@ def attention_kernel(launch: Launch, core: Attention, family: Family, architectu
 def unfused_attention(launch: Launch, core: Attention) -> list[Launch]:
     *batch, queries, channels = launch.target.shape
     query, key = len(batch), core.key
+    gathers = []
+
+    def gathered(rows: Load, width: Size) -> Load:
+        """Rows that lie in pages, as one matrix for each head."""
+        if rows.shift is None:
+            return rows
+        heads = [size if axis in rows.axes else 1 for axis, size in enumerate(batch)]
+        dense = View.dense(rows.buffer.dtype, (*heads, 1, 1, core.keys, width))
+        gathers.append(
+            Launch(
+                launch.layers, "gather", dense, Load(rows.buffer, rows.offset, {**rows.strides, key + 1: 1}, rows.shift)
+            )
+        )
+        return load(dense, [*range(key + 1), None])
+
+    core = replace(core, k=gathered(core.k, core.depth), v=gathered(core.v, channels))
 
     def matrices(rows: Load, shape: Shape, strides: Shape) -> View:
         outer = [rows.strides.get(axis, 0) for axis in range(query)]
@@ -99,6 +115,7 @@ def unfused_attention(launch: Launch, core: Attention) -> list[Launch]:
     values = matrices(core.v, (core.keys, channels), (core.v.strides.get(key, 0), 1))
     rows = load(weights, [*range(key), None])
     return [
+        *gathers,
         Launch(
             launch.layers, "scores", scores, core.score, Product(core.product, core.q, {}, core.depth, keys, query, key)
         ),

@@ -48,6 +48,10 @@ class CudaBackend(Backend):
     def survey() -> tuple[bool, str]:
         return CudaBackend.driver.survey()
 
+    @property
+    def cache_type(self) -> np.dtype:
+        return _OPERAND_TYPES[self.settings.precision]
+
     def refusal(self, node: ir.Node) -> str | None:
         if reason := lowering.refusal(node, has_cuda=True):
             return reason

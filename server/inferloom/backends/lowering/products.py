@@ -14,6 +14,7 @@ from inferloom.backends.lowering.terms import (
     INT32,
     Accumulator,
     Constant,
+    Load,
     Position,
     SizeOf,
     Term,
@@ -23,6 +24,7 @@ from inferloom.backends.lowering.terms import (
     working_type,
 )
 from inferloom.backends.lowering.views import View
+from inferloom.graph.sizes import Size
 from inferloom.ops.base import INTERNAL, Call
 from inferloom.ops.products import gemm_order
 
@@ -79,14 +81,24 @@ def _attention_refusal(call: Call, q: Any, *others: Any) -> str | None:
 
 @lowers(Kind.HEAVY, f"{INTERNAL}.Attention", refusal=_attention_refusal)
 def _attention(site: Site) -> Formula:
-    *batch, queries, _ = site.shape
-    query, key = len(batch), len(site.shape)
-    *outer, depth, keys = site.inputs[1].shape
+    *outer, _, keys = site.inputs[1].shape
     transposed = site.view(1).transposed([*range(len(outer)), len(outer) + 1, len(outer)])
-    q, k, v = (
-        site.adjacent(view, -1, site.operand_type).broadcast((*batch, *view.shape[-2:]))
-        for view in (site.view(0), transposed, site.view(2))
+    *batch, _, _ = site.shape
+    k, v = (
+        load(
+            site.adjacent(view, -1, site.operand_type).broadcast((*batch, *view.shape[-2:])),
+            [*range(len(batch)), len(site.shape), None],
+        )
+        for view in (transposed, site.view(2))
     )
+    return attention(site, k, v, keys)
+
+
+def attention(site: Site, k: Load, v: Load, keys: Size) -> Formula:
+    """The rows of `k` and `v` follow the axis after the result's last."""
+    *batch, queries, _ = site.shape
+    query, key, depth = len(batch), len(site.shape), site.inputs[0].shape[-1]
+    q = site.adjacent(site.view(0), -1, k.buffer.dtype).broadcast((*batch, queries, depth))
     call, product = site.call, Accumulator(FLOAT32, axes=range(key + 1))
     score: Term = product * call["scale"]
     score = apply("tanh", score / call["softcap"]) * call["softcap"] if call.get("softcap", 0) > 0 else score
@@ -97,9 +109,8 @@ def _attention(site: Site) -> Formula:
         limit, place = load(site.view(slot).broadcast((*batch, queries, 1))), Position(key).to(INT32)
         score = where(place >= limit if slot == 4 else place < limit, score, -math.inf)
         limits[slot - 4] = apply("minimum", apply("maximum", limit.to(INDEX), 0), SizeOf(keys))
-    rows = [load(view, [*range(query), axis, None]) for view, axis in ((q, query), (k, key), (v, key))]
     result, bounds = Accumulator(FLOAT32, axes=range(key)), (limits[0], limits[1])
-    core = Attention(result, rows[0], rows[1], rows[2], product, score, key, keys, depth)
+    core = Attention(result, load(q, [*range(query + 1), None]), k, v, product, score, key, keys, depth)
     core = replace(core, zero_nan=bool(call["zero_nan"]), zero_empty=bool(call["zero_empty"]))
     core = replace(core, bounds=bounds) if site.has(4) or site.has(5) else core
     # Laid out like the queries, the heads usually join again with no copy.

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from inferloom.backends.base import Frame, Stage, Step
+from inferloom.backends.base import Cancellation, Frame, Stage, Step
 from inferloom.backends.lowering.binding import Address, Argument, Binder, Binding
 from inferloom.backends.lowering.program import Program
 from inferloom.backends.lowering.terms import Check
@@ -79,6 +79,9 @@ class CompiledStage(Stage):
             except (Error, MemoryError) as error:
                 frame.fail(error)
         self._run_what_fits(bound)
+
+    def allocate(self, dtype: np.dtype, shape: Shape, beside: Resident | None) -> Storage:
+        return self._allocate(Frame({"beside": beside}, Cancellation()), dtype, shape)
 
     @abstractmethod
     def _address_of_weights(self, buffer: Buffer) -> int:
