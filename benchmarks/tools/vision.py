@@ -58,7 +58,7 @@ FILES = [
         for name in ("ssdlite", "faster-rcnn")
     ),
     _file("deeplab", {"520 x 520": noise("pixel_values", 1, 3, 520, 520)}),
-    _file("detr", {"320 x 416": noise("pixel_values", 1, 3, 320, 416)}),
+    _file("detr", {"320 x 416": _picture("pixel_values", 1, 3, 320, 416)}),
     _file("yolo11", {"640 x 640": _picture("images", 1, 3, 640, 640)}),
     *(_file(name, _SERIES) for name in ("lstm", "gru", "bilstm")),
 ]

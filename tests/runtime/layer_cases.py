@@ -116,7 +116,7 @@ DETECTION = [
     Case("elements that are not zero", "y = NonZero(x); z = NonZero(p); again = NonZero(p)", {"x": "float[m,3,n]", "p": "bool[k]"}, {"m": [0, 1, 2, 5], "n": [4, 1, 17, 133], "k": [0, 1, 512, 2001]}, adjust=mostly_zero),
     *(
         Case(f"regions of {channels} channels, {attributes}", f"y = RoiAlign<output_height=3, output_width=2, {attributes}>(x, corners, images)", {"x": f"float[n,{channels},h,w]", "corners": "float[r,4]", "images": "int64[r]"}, IMAGES | {"n": [1, 1, 2, 1], "r": [1, 0, 9, 5]}, adjust=regions)
-        for channels, attributes in ((37, "sampling_ratio=2, spatial_scale=0.5"), (1, "spatial_scale=3.0"), (9, 'coordinate_transformation_mode="output_half_pixel"'))
+        for channels, attributes in ((37, "sampling_ratio=2, spatial_scale=0.5"), (1, "spatial_scale=3.0"), (6, 'mode="max", spatial_scale=2.0'), (9, 'coordinate_transformation_mode="output_half_pixel"'))
     ),
 ]  # fmt: skip
 

@@ -96,6 +96,15 @@ def test_top_k_keeps_equal_elements_in_their_order(load, type_, count):
         assert results[name].T.tolist() == columns
 
 
+def test_top_k_stays_inside_its_room_however_that_fills():
+    model = build("y, i = TopK(x, k)", {"x": "float[n]", "k": "int64[1]"})
+    network = on_cpu(None)(model)
+    for count in range(1, 19):
+        feeds = {"x": np.arange(150, dtype=np.float32), "k": np.array([count])}
+        for _ in range(2):  # The forbidden page is before the buffers in one run, and after them in the next.
+            assert network.run(feeds)["i"].tolist() == list(range(149, 149 - count, -1))
+
+
 @every_back_end
 def test_a_box_or_a_score_that_is_not_a_number_suppresses_nothing(load):
     inputs = {"boxes": "float[1,n,4]", "scores": "float[1,1,n]"}

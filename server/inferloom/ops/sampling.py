@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import operator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -116,36 +117,55 @@ def _image(call: Call, x: np.ndarray, number: Any) -> np.ndarray:
     return x[int(number)]
 
 
-def _bin_weights(call: Call, start: float, length: float, bins: int, size: int) -> tuple[slice, np.ndarray]:
-    """The part of an axis that a region reads, and for each bin the mean weight of each position in it."""
+def _sample_places(call: Call, start: float, length: float, bins: int) -> np.ndarray:
+    """Along one axis of a region, as [bin, sample]."""
     samples = call["sampling_ratio"] if call["sampling_ratio"] > 0 else max(math.ceil(length / bins), 0)
     call.require(int(bins * samples < MOST_SAMPLES), TOO_LARGE)
-    places = start + (np.arange(bins * samples) + 0.5) * (length / bins / max(samples, 1))
-    counted = (places >= -1) & (places <= size)
-    owners, places = np.arange(bins).repeat(samples)[counted], places[counted].clip(0, size - 1)
-    below = places.astype(np.int64)
-    weights = np.zeros((bins, size + 1))
-    np.add.at(weights, (owners, below), 1 - (places - below))
-    np.add.at(weights, (owners, below + 1), places - below)
-    part = slice(below.min(initial=size), min(below.max(initial=0) + 2, size))
-    return part, weights[:, part] / max(samples, 1)
+    places: np.ndarray = start + (np.arange(bins * samples) + 0.5) * (length / bins / max(samples, 1))
+    return places.reshape(bins, samples)
+
+
+def _neighbours(places: np.ndarray, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The position on each side of the places, and its weight, which is 0 for a place outside the image."""
+    counts, inner = (places >= -1) & (places <= size), np.nan_to_num(places).clip(0, size - 1)
+    below = inner.astype(np.int64)
+    yield below, (1 - (inner - below)) * counts
+    yield np.minimum(below + 1, size - 1), (inner - below) * counts
+
+
+def _mean_of_bins(image: np.ndarray, places: list[np.ndarray]) -> np.ndarray:
+    for axis, each in enumerate(places, 1):
+        weights = np.zeros((len(each), image.shape[axis]))
+        for positions, weight in _neighbours(each, image.shape[axis]):
+            np.add.at(weights, (np.arange(len(each))[:, None], positions), weight / each.shape[1])
+        used = np.flatnonzero(weights.any(0))
+        image = np.moveaxis(np.tensordot(weights[:, used], image.take(used, axis), (1, axis)), 0, axis)
+    return image
+
+
+def _maximum_of_bins(image: np.ndarray, places: list[np.ndarray]) -> np.ndarray | float:
+    """As ONNX's own implementations have it: the largest weighted neighbour of any sample, not the largest sample."""
+    if not all(each.size for each in places):
+        return 0.0
+    for axis, each in enumerate(places, 1):
+        sides = _neighbours(each, image.shape[axis])
+        spread = (..., *[None] * (2 - axis))
+        image = np.maximum(*((image.take(at, axis) * weight[spread]).max(axis + 1) for at, weight in sides))
+    return image
 
 
 def _align(call: Call, x: np.ndarray, regions: np.ndarray, images: np.ndarray) -> np.ndarray:
     shape: Any = _regions_shape(call, x, regions, images)
-    y, wide = np.empty(shape, x.dtype), widened(x)
+    y, wide = np.zeros(shape, x.dtype), widened(x)
     is_centred = call["coordinate_transformation_mode"] == "half_pixel"
-    for target, corners, image in zip(
+    for target, corners, number in zip(
         y, widened(regions) * call["spatial_scale"] - 0.5 * is_centred, images, strict=True
     ):
         starts, lengths = corners[1::-1], corners[:1:-1] - corners[1::-1]
         lengths = lengths if is_centred else np.maximum(lengths, 1)
-        (rows, down), (columns, across) = (
-            _bin_weights(call, *each) for each in zip(starts, lengths, shape[2:], x.shape[2:], strict=True)
-        )
-        target[...] = (
-            down.astype(wide.dtype) @ _image(call, wide, image)[:, rows, columns] @ across.T.astype(wide.dtype)
-        )
+        places = [_sample_places(call, *each) for each in zip(starts, lengths, shape[2:], strict=True)]
+        if (image := _image(call, wide, number)).size:
+            target[...] = (_mean_of_bins if call["mode"] == "avg" else _maximum_of_bins)(image, places)
     return y
 
 
@@ -169,5 +189,5 @@ def _region_pool(call: Call, x: np.ndarray, regions: np.ndarray) -> np.ndarray:
     return y
 
 
-define("RoiAlign", _align, _regions_shape, covers=lambda call: call["mode"] == "avg")
+define("RoiAlign", _align, _regions_shape, covers=lambda call: call["mode"] in ("avg", "max"))
 define("MaxRoiPool", _region_pool, _regions_shape)

@@ -42,8 +42,8 @@ def sorting_kernel(name: str, ranking: Ranking, target: Target) -> Kernel:
     lines, line_axes = dict(enumerate(shape)), [*range(len(shape)), None]
     code_type = Type("u", max(8 * key.dtype.itemsize, 32))
     full = sizes.minimum(ranking.size, 2 * count + _SPARE_ROOM)
-    # A vector of keys is collected whole, so it may pass the mark.
-    rooms = [View.dense(each, (*shape, full + lanes)) for each in (np.dtype(f"u{code_type.bits // 8}"), INDEX) * 2]
+    # A vector of keys is collected whole, so it may pass the mark, and the last is then read whole.
+    rooms = [View.dense(each, (*shape, full + 2 * lanes)) for each in (np.dtype(f"u{code_type.bits // 8}"), INDEX) * 2]
     tallies = generator.scratch(_DIGITS * code_type.bits // 8, INDEX)
 
     for request, first, stop in generator.spans(*generator.share(generator.units)):

@@ -1,7 +1,6 @@
 """Lowerings of RoiAlign and of the two halves of NonMaxSuppression."""
 
 import functools
-import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +20,7 @@ from inferloom.backends.lowering.terms import (
     Reduce,
     SizeOf,
     Term,
+    all_of,
     apply,
     load,
     where,
@@ -164,12 +164,15 @@ def _align(site: Site) -> View:
         for row, tall in down.taps
         for column, wide in across.taps
     ]
-    total = functools.reduce(operator.add, parts)
+    function, first = ("add", 0) if site.call["mode"] == "avg" else ("maximum", -np.inf)
+    total = functools.reduce(functools.partial(apply, function), parts)
     for axis, samples in ((5, across), (4, down)):
-        total = Reduce("add", 0, {axis: samples.extent}, total, samples.limit)
-    count = apply("maximum", down.per_bin * across.per_bin, 1)
+        total = Reduce(function, first, {axis: samples.extent}, total, samples.limit)
+    if function == "add":
+        total = total * (1 / (down.per_bin * across.per_bin))
+    has_samples = all_of([exists, *(each.limit > 0 for each in (down, across) if each.limit)])
     y, lines = View.dense(site.dtype, site.shape, (0, 2, 3, 1)), {axis: site.shape[axis] for axis in (0, 2, 3)}
-    site.sweep("RoiAlign", lines, {}, Store(load(y), where(exists, total * (1 / count), 0), {1: site.shape[1]}))
+    site.sweep("RoiAlign", lines, {}, Store(load(y), where(has_samples, total, 0), {1: site.shape[1]}))
     return y
 
 
