@@ -6,7 +6,7 @@ import numpy as np
 
 from inferloom.graph import sizes
 from inferloom.graph.sizes import Shape, Size
-from inferloom.ops.base import Call, Tensor, define
+from inferloom.ops.base import INTERNAL, Call, Tensor, define
 from inferloom.ops.composing import Wire, Writer, composes
 
 
@@ -30,7 +30,8 @@ def _softmax_shape(call: Call, x: Tensor) -> Shape:
 
 
 def layer_axes(call: Call, x: Tensor) -> tuple[int, ...]:
-    return tuple(range(call.axis(call["axis"], len(x.shape)), len(x.shape)))
+    """A norm that was recognised may list any axes."""
+    return tuple(call["axes"] or range(call.axis(call["axis"], len(x.shape)), len(x.shape)))
 
 
 def _layer_shapes(call: Call, x: Tensor, scale: Tensor = None, bias: Tensor = None) -> list[Shape]:
@@ -96,11 +97,12 @@ def _group_normalisation(call: Call, x: np.ndarray, scale: np.ndarray, bias: np.
     return y.reshape(x.shape).astype(x.dtype)
 
 
-def _root_mean_square(call: Call, x: np.ndarray, scale: np.ndarray) -> np.ndarray:
+def _root_mean_square(call: Call, x: np.ndarray, scale: Any = None) -> np.ndarray:
     _layer_shapes(call, x, scale)
     axes, wide = layer_axes(call, x), x.astype(np.float64)
     mean = np.square(wide).sum(axes, keepdims=True) / np.prod([x.shape[axis] for axis in axes], dtype=np.float64)
-    return (wide / np.sqrt(mean + call["epsilon"]) * scale.astype(np.float64)).astype(scale.dtype)
+    y = wide / np.sqrt(mean + call["epsilon"])
+    return y.astype(x.dtype) if scale is None else (y * scale.astype(np.float64)).astype(scale.dtype)
 
 
 def _unit_shape(call: Call, x: Tensor) -> Shape:
@@ -132,6 +134,8 @@ def _local_response(call: Call, x: np.ndarray) -> np.ndarray:
 define("InstanceNormalization", _group_normalisation, _group_shape)
 define("GroupNormalization", _group_normalisation, _group_shape)
 define("RMSNormalization", _root_mean_square, _layer_shapes)
+define(f"{INTERNAL}.RMSNormalization", _root_mean_square, _layer_shapes)
+define(f"{INTERNAL}.LayerNormalization", _layer_normalisation, _layer_shapes)
 define("LpNormalization", _unit_length, _unit_shape, covers=lambda call: call["p"] in (1, 2))
 define("LRN", _local_response, _response_shape)
 define("Softmax", lambda call, x: np.exp(log_softmax(x, softmax_axes(call, x))).astype(x.dtype), _softmax_shape)

@@ -8,8 +8,11 @@ import onnx
 import onnx_ir as ir
 
 from inferloom.graph import sizes
+from inferloom.graph.facts import dtype_of, input_facts
 from inferloom.graph.sizes import Shape
-from inferloom.ops.base import Call, Tensor, define, widened
+from inferloom.ops.base import INTERNAL, OPERATORS, Call, Tensor, define, widened
+from inferloom.ops.pointwise import broadcast_shapes
+from inferloom.ops.reductions import reduced_axes
 
 
 def scale_axis(call: Call, x: Tensor, scale: Tensor) -> int | None:
@@ -36,12 +39,32 @@ def _shape(call: Call, x: Tensor, scale: Tensor, zero: Tensor = None) -> Shape:
     return x.shape
 
 
-def _spread(call: Call, x: np.ndarray, parameter: np.ndarray, axis: int | None) -> np.ndarray:
+def _spread(call: Call, x: Tensor, parameter: np.ndarray, axis: int | None) -> np.ndarray:
     if axis is None:
         return parameter.reshape(())
     if call["block_size"]:
         return parameter.take(np.arange(x.shape[axis]) // call["block_size"], axis)
-    return parameter.reshape(-1, *[1] * (x.ndim - 1 - axis))
+    return parameter.reshape(-1, *[1] * (len(x.shape) - 1 - axis))
+
+
+def fixed_parameters(node: ir.Node) -> tuple[np.ndarray, np.ndarray] | None:
+    """The scale and zero point of a QuantizeLinear or DequantizeLinear, shaped to broadcast.
+
+    None unless they are constants without blocks, between float32 and integers of whole bytes.
+    """
+    inputs: list[Any] = [*input_facts(node), None]
+    call, (x, scale, zero) = Call(node), inputs[:3]
+    ends = x.dtype, dtype_of(node.outputs[0])
+    real, whole = ends if node.op_type == "QuantizeLinear" else ends[::-1]
+    if (
+        call["block_size"]
+        or any(each and each.constant is None for each in (scale, zero))
+        or not real == scale.dtype == named_type(call, "precision", real) == np.float32
+        or whole.kind not in "iu"
+    ):
+        return None
+    axis, offset = scale_axis(call, x, scale), zero.constant if zero else np.zeros(scale.shape, whole)
+    return _spread(call, x, scale.constant, axis), _spread(call, x, offset, axis)
 
 
 def named_type(call: Call, attribute: str, otherwise: Any) -> np.dtype:
@@ -57,11 +80,14 @@ def _quantise(call: Call, x: np.ndarray, scale: np.ndarray, zero: Any = None) ->
     y = widened(x.astype(precision) / _spread(call, x, scale, axis).astype(precision))
     offset = None if zero is None else _spread(call, x, zero, axis).astype(np.float32)
     if "int" in dtype.name:
-        limits = ml_dtypes.iinfo(dtype)
-        y = np.rint(y) if offset is None else np.rint(y) + offset
-        return np.fmin(np.fmax(y, limits.min), limits.max).astype(np.int32).astype(dtype)
+        return _saturated(np.rint(y) if offset is None else np.rint(y) + offset, dtype)
     y = np.asarray(y if offset is None else y + offset)
     return onnx.numpy_helper.saturate_cast(y, dtype) if call.get("saturate", 1) else y.astype(dtype)
+
+
+def _saturated(y: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    limits = ml_dtypes.iinfo(dtype)
+    return np.asarray(np.fmin(np.fmax(y, limits.min), limits.max)).astype(np.int32).astype(dtype)
 
 
 def _dequantise(call: Call, x: np.ndarray, scale: np.ndarray, zero: Any = None) -> np.ndarray:
@@ -82,3 +108,28 @@ def _quantise_dynamically(call: Call, x: np.ndarray) -> list[np.ndarray]:
 define("QuantizeLinear", _quantise, _shape)
 define("DequantizeLinear", _dequantise, _shape)
 define("DynamicQuantizeLinear", _quantise_dynamically, lambda call, x: [x.shape, (), ()])
+
+# What passes/join_quantisation.py and passes/tabulate_bytes.py write.
+define(
+    f"{INTERNAL}.QuantizeLinear",
+    lambda call, x, scale, zero: _saturated(np.rint(x / scale) + zero, zero.dtype),
+    broadcast_shapes,
+    is_pointwise=True,
+)
+define(
+    f"{INTERNAL}.DequantizeLinear",
+    lambda call, x, scale, zero: (x.astype(np.float32) - zero.astype(np.float32)) * scale,
+    broadcast_shapes,
+    is_pointwise=True,
+)
+define(
+    f"{INTERNAL}.IntegerMean",
+    lambda call, x: np.float32(x.mean(tuple(reduced_axes(call, x)), keepdims=bool(call["keepdims"]))),
+    OPERATORS["ReduceMean"].shapes,
+)
+define(
+    f"{INTERNAL}.Lookup",
+    lambda call, x: call["table"][x.astype(np.int64) - np.iinfo(x.dtype).min],
+    broadcast_shapes,
+    is_pointwise=True,
+)

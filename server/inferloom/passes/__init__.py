@@ -11,6 +11,7 @@ from inferloom.passes import (
     fold_sizes,
     fuse,
     infer_shapes,
+    join_quantisation,
     keep_integers,
     keep_packed,
     mark_growth,
@@ -25,6 +26,7 @@ from inferloom.passes import (
     recognise_layer_norm,
     share_stages,
     skip_reshapes,
+    tabulate_bytes,
 )
 
 __all__ = [
@@ -38,6 +40,7 @@ __all__ = [
     "fold_sizes",
     "fuse",
     "infer_shapes",
+    "join_quantisation",
     "keep_integers",
     "keep_packed",
     "mark_growth",
@@ -52,4 +55,5 @@ __all__ = [
     "recognise_layer_norm",
     "share_stages",
     "skip_reshapes",
+    "tabulate_bytes",
 ]

@@ -26,10 +26,10 @@ DEFINES_SIZES = "defines sizes"
 
 # What gives every tensor its fact, what any back end needs, and what then makes a graph fast on one that compiles.
 INFERRING = ("extend", "close_subgraphs", "prune", "infer_shapes")
-ESSENTIAL = (*INFERRING, "keep_integers", "keep_packed", "fold_constants", "prune")
+ESSENTIAL = (*INFERRING, "keep_integers", "keep_packed", "recognise_half_norms", "fold_constants", "prune")
 OPTIMISING = (
     *("fold_sizes", "merge_duplicates", "prune", "fuse", "prune"),
-    *("page_cache", "narrow_rows", "encode_text", "prune"),
+    *("tabulate_bytes", "prune", "page_cache", "narrow_rows", "encode_text", "prune"),
 )
 
 

@@ -15,7 +15,7 @@ from inferloom.backends.lowering import terms
 from inferloom.backends.lowering.binding import Address
 from inferloom.backends.lowering.scope import Scope
 from inferloom.backends.lowering.stage import Header
-from inferloom.backends.lowering.terms import Load, Reduce, Term
+from inferloom.backends.lowering.terms import Load, Lookup, Reduce, Term
 from inferloom.graph import sizes
 from inferloom.graph.sizes import Size
 
@@ -141,6 +141,13 @@ class Place(Scope[Integer, Value]):
         if self.vector_axis not in access.axes:
             pointer = self.address(access).at(0 if shift is None else shift, type_)
             return (pointer if guard is None else code.select(guard, pointer, self._zeros())).load(type_)
+        if isinstance(access, Lookup):
+            # Faster than a gather, which takes its addresses apart in 64 bits.
+            indices, table = self.value(access.index), self.address(access)
+            found = code.value(0, type_.by(self.lanes))
+            for lane in range(self.lanes):
+                found = found.with_lane(lane, table.at(indices.lane(lane).to(I64), type_).load(type_))
+            return found
         result = code.variable(0, type_.by(self.lanes))
         for pointers in self._pointers(access, shift):
             if guard is not None and guard.type.lanes == pointers.type.lanes == 1:

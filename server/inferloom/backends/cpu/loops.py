@@ -14,7 +14,7 @@ from inferloom.backends.cpu.builder import divide_up
 from inferloom.backends.cpu.elements import SHORTEST_VECTOR, Place, axis_to_vectorise
 from inferloom.backends.cpu.target import Target
 from inferloom.backends.lowering.launches import Launch, Store, Sweep
-from inferloom.backends.lowering.terms import Load, Reduce, Term, load, merged, walk
+from inferloom.backends.lowering.terms import Load, Lookup, Reduce, Term, load, merged, walk
 from inferloom.graph import sizes
 from inferloom.graph.sizes import Size
 
@@ -121,11 +121,15 @@ def _registers(extents: Mapping[int, Size], term: Term, axis: int | None, target
     if axis is None or not isinstance(size := extents[axis], int) or not reductions:
         return 1
     loads = [each for each in walk(term) if isinstance(each, Load) and axis in each.axes]
+    loads = [each for each in loads if not isinstance(each, Lookup)]
     is_adjacent = all(
         each.strides.get(axis) == 1 and not any(axis in part.axes for part in each.parts) for each in loads
     )
     if not is_adjacent or any(axis not in each.axes or each.dtype.itemsize > 4 for each in reductions):
         return 1
+    if any(each.buffer.dtype.itemsize == 1 for each in loads):
+        # Only AVX-512 can load part of a vector of bytes.
+        return next((count for count in (4, 2) if size % (count * target.lanes()) == 0), 1)
     return 4 if size > 3 * target.lanes() else 2 if size > target.lanes() else 1
 
 

@@ -76,6 +76,8 @@ class Site:
         self.shape, self.dtype = shape_of(node.outputs[0]), dtype_of(node.outputs[0])
         # In reduced precision: the type that its result is kept in, and the type that it multiplies, if it does.
         self.stored_type, self.operand_type = builder.stored_type(node.outputs[0]), builder.operand_type(node)
+        # Half-precision numbers that are kept in float32 are not to be rounded on the way there.
+        self.dtype = max(self.dtype, self.stored_type, key=lambda dtype: dtype.itemsize)
         self.store, self.sweep, self.alignment = builder.store, builder.sweep, builder.alignment
         self.is_leaving = builder.is_leaving
         self.keep, self._node, self._builder = builder.keep, node, builder

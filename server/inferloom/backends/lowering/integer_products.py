@@ -8,8 +8,8 @@ import numpy as np
 from inferloom.backends.lowering.base import Formula, Kind, Site, lowers
 from inferloom.backends.lowering.movement import scalar
 from inferloom.backends.lowering.products import matrix_product
-from inferloom.backends.lowering.quantisation import saturated
-from inferloom.backends.lowering.terms import FLOAT32, INT32, Accumulator, Constant, Term, apply, load
+from inferloom.backends.lowering.quantisation import quantised
+from inferloom.backends.lowering.terms import FLOAT32, INT32, Accumulator, Constant, Term, load
 from inferloom.backends.lowering.views import View
 from inferloom.backends.lowering.windows import convolution_refusal, convolved
 from inferloom.ops.base import Call
@@ -50,9 +50,15 @@ def _convolution(site: Site, x: int, weights: int, x_zero: int, w_zero: int) -> 
 
 def _requantised(site: Site, formula: Formula, sums: Term, column: int) -> Formula:
     count = site.shape[column] if column < len(site.shape) else 1
-    scale = scalar(site.view(1)).to(FLOAT32) * load(_per_column(site, 4, count), [column]).to(FLOAT32)
-    y = apply("round", sums.to(FLOAT32) * (scale / scalar(site.view(6)).to(FLOAT32)))
-    return formula._replace(term=saturated(y + scalar(site.view(7)).to(FLOAT32), site.dtype).to(site.dtype))
+    a, b, y = site.view(1), _per_column(site, 4, count), site.view(6)
+    if all(each.buffer.constant is not None and each.is_static for each in (a, b, y)):
+        a_scale, b_scales, y_scale = (each.array().astype(FLOAT32).ravel() for each in (a, b, y))
+        with np.errstate(all="ignore"):
+            factor: Term = load(View.of(a_scale * b_scales / y_scale, None), [column])
+    else:
+        factor = scalar(a).to(FLOAT32) * load(b, [column]).to(FLOAT32) / scalar(y).to(FLOAT32)
+    steps = sums.to(FLOAT32) * factor
+    return formula._replace(term=quantised(steps, scalar(site.view(7)), site.dtype))
 
 
 def _matmul_refusal(by_row: list[Any], by_column: list[Any]) -> str | None:

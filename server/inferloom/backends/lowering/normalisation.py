@@ -18,6 +18,7 @@ from inferloom.backends.lowering.terms import (
 )
 from inferloom.backends.lowering.views import View
 from inferloom.graph import sizes
+from inferloom.ops.base import INTERNAL
 from inferloom.ops.normalisation import channel_groups, layer_axes
 
 
@@ -39,7 +40,7 @@ def _moments(site: Site, x: View, axes: Sequence[int]) -> tuple[View, View]:
     return mean, site.store(View.dense(dtype, shape), inverse.to(dtype), "deviation")
 
 
-@lowers(Kind.HEAVY, "LayerNormalization")
+@lowers(Kind.HEAVY, "LayerNormalization", f"{INTERNAL}.LayerNormalization")
 def _layer_normalisation(site: Site) -> list[Formula]:
     x = site.view(0)
     axes = layer_axes(site.call, x)
@@ -78,12 +79,13 @@ def _group_normalisation(site: Site) -> Formula:
     return Formula((load(x) - mean) * inverse * scale + bias, x.order)
 
 
-@lowers(Kind.HEAVY, "RMSNormalization")
+@lowers(Kind.HEAVY, "RMSNormalization", f"{INTERNAL}.RMSNormalization")
 def _root_mean_square(site: Site) -> Formula:
-    x, scale = site.view(0), site.spread(1)
+    x = site.view(0)
     along = Along(x, layer_axes(site.call, x))
     inverse = 1 / apply("sqrt", along.mean(along.element * along.element) + site.call["epsilon"])
-    return Formula((load(x) * inverse).to(scale.dtype) * scale, along.order)
+    y, scale = load(x) * inverse, site.spread(1) if site.has(1) else None
+    return Formula(y.to(scale.dtype) * scale if scale else y, along.order)
 
 
 @lowers(Kind.HEAVY, "LpNormalization")

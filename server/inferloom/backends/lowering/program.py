@@ -14,7 +14,7 @@ import onnx_ir as ir
 from inferloom.backends.lowering.base import LOWERINGS, Formula, Keep, Kind, Site, keep_anew
 from inferloom.backends.lowering.control_flow import lower_control_flow
 from inferloom.backends.lowering.launches import Core, Jump, Launch, Product, Store, Sweep
-from inferloom.backends.lowering.precision import OperandType, narrowed, operand_type_of, stays_exact
+from inferloom.backends.lowering.precision import OperandType, operand_type_of, stays_exact, stored_types
 from inferloom.backends.lowering.terms import (
     INDEX,
     Constant,
@@ -162,7 +162,7 @@ class _Builder:
         self.alignment, self.keep, self._is_exact, self.is_leaving = alignment, keep, False, False
         self._program = Program()
         self._outputs, self._operand_type = set(outputs), operand_type
-        self._narrow: dict[ir.Value, np.dtype] = {}
+        self._stored: dict[ir.Value, np.dtype] = {}
         self._views: dict[ir.Value, View] = {}
         # For the inputs of subgraphs that stand for outer tensors, and for the results that are appended to.
         self._outer: dict[ir.Value, ir.Value] = {}
@@ -212,7 +212,7 @@ class _Builder:
         return view, copied
 
     def stored_type(self, value: ir.Value) -> np.dtype:
-        return self._narrow.get(value, dtype_of(value))
+        return self._stored.get(value, dtype_of(value))
 
     def operand_type(self, node: ir.Node) -> np.dtype:
         return operand_type_of(node, self._operand_type)
@@ -244,7 +244,7 @@ class _Builder:
         return [self.view(value) for value in graph.outputs]
 
     def add_all(self, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> None:
-        self._narrow |= narrowed(nodes, outputs, self._operand_type)
+        self._stored |= stored_types(nodes, outputs, self._operand_type)
         groups = _groups(nodes, set(outputs))
         for node in nodes:
             if node in groups:

@@ -129,6 +129,14 @@ class Load(Term):
         super().__init__(working_type(buffer.dtype), [each for each in (shift, guard) if each], self.strides)
 
 
+class Lookup(Load):
+    """`table[index - first]`. The int32 is inside the table for any operands, even those of a lane that is left out."""
+
+    def __init__(self, table: np.ndarray, first: int, index: Term) -> None:
+        super().__init__(View.of(table, None).buffer, -first, {}, index.to(INDEX))
+        self.index = index
+
+
 class Apply(Term):
     """One of the functions that every back end renders. `minimum` and `maximum` pass NaN on."""
 

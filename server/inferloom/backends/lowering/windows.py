@@ -16,6 +16,7 @@ from inferloom.backends.lowering.launches import Product
 from inferloom.backends.lowering.movement import padded
 from inferloom.backends.lowering.reductions import lp_norm
 from inferloom.backends.lowering.terms import (
+    FLOAT32,
     INT32,
     Accumulator,
     Constant,
@@ -138,6 +139,8 @@ def convolved(
     (filters, depth, *kernel), groups, rank = shape, site.call["group"], len(x.shape)
     window = slides(site.call, x, kernel)
     if depth == 1 and filters == groups > 1:
+        if zero_points and _are_exact_in_float(weights, zero_points[1]):
+            return Formula(_depthwise_bytes(site, x, weights, window, *zero_points), _channels_last(rank))
         return Formula(
             _depthwise(site, site.adjacent(x, 1, x.dtype), weights, window, zero_points), _channels_last(rank)
         )
@@ -189,6 +192,24 @@ def _depthwise(
         return Reduce("add", 0, taps, element * weight)
     centred = where(element.guard, element.to(INT32) - zero_points[0], 0)
     return Reduce("add", 0, taps, centred * (weight.to(INT32) - load(zero_points[1], [1, None, *taps]).to(INT32)))
+
+
+def _are_exact_in_float(weights: View, zeros: View) -> bool:
+    is_fixed = all(each.buffer.constant is not None and each.is_static for each in (weights, zeros))
+    return is_fixed and sizes.typical(sizes.product(weights.shape[1:])) * 255 * 255 < 2**24
+
+
+def _depthwise_bytes(site: Site, x: View, weights: View, window: Sequence[Slide], x_zero: Term, zeros: View) -> Term:
+    """In float32, which multiplies faster. With a margin of the zero point, that comes off once for all the taps."""
+    if margins := {axis: slide.before for axis, slide in enumerate(window, 2) if not slide.is_inside}:
+        copy = View.dense(x.dtype, (*x.shape[:2], *(slide.reach for slide in window)), _channels_last(len(x.shape)))
+        x = site.store(copy, padded(x, margins, x_zero.to(x.dtype)), "pad")
+        window = [slide._replace(before=0, after=0) for slide in window]
+    x, taps = site.adjacent(x, 1, x.dtype), _taps(x, window)
+    centred = np.moveaxis(weights.array().astype(INT32) - zeros.array(), 0, -1)[0]
+    factors = load(View.of(centred.astype(FLOAT32, order="C"), None), [*taps, 1])
+    totals = load(View.of(centred.reshape(-1, centred.shape[-1]).sum(0, INT32), None), [1])
+    return Reduce("add", 0, taps, _tap(x, window).to(FLOAT32) * factors).to(INT32) - x_zero * totals
 
 
 @lowers(Kind.HEAVY, "ConvTranspose", refusal=_convolution_refusal)

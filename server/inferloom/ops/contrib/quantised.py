@@ -1,0 +1,299 @@
+"""Layers on quantised numbers, as ONNX Runtime's static and dynamic quantisers write them.
+
+Most are a float operator between DequantizeLinear and QuantizeLinear, so both of the quantiser's formats end in the
+same steps.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from inferloom.ops.base import Call
+from inferloom.ops.composing import Wire, Writer
+from inferloom.ops.contrib.base import contrib
+from inferloom.ops.contrib.normalisation import embed_layer_norm
+
+
+def _quantised(g: Writer, y: Wire, scale: Wire, zero: Wire | None, like: Wire) -> Wire:
+    return g.QuantizeLinear(y, scale, zero or np.zeros((), like.dtype))
+
+
+def _channels_first(x: Wire, is_last: int, rank: int) -> Wire:
+    return x.transposed(0, rank - 1, *range(1, rank - 1)) if is_last else x
+
+
+def _channels_back(y: Wire, is_last: int, rank: int) -> Wire:
+    return y.transposed(0, *range(2, rank), 1) if is_last else y
+
+
+@contrib("QuantizeLinear", "DequantizeLinear")
+def _convert(g: Writer, call: Call, x: Wire, scale: Wire, zero: Wire | None = None, *, axis: int = 1) -> Wire:
+    return g.write(call.name.rpartition(".")[2], x, scale, zero, axis=axis)
+
+
+@contrib("QLinearAdd", "QLinearMul")
+def _binary(
+    g: Writer,
+    call: Call,
+    a: Wire,
+    a_scale: Wire,
+    a_zero: Wire | None,
+    b: Wire,
+    b_scale: Wire,
+    b_zero: Wire | None,
+    scale: Wire,
+    zero: Wire | None = None,
+) -> Wire:
+    left, right = g.DequantizeLinear(a, a_scale, a_zero), g.DequantizeLinear(b, b_scale, b_zero)
+    return _quantised(g, left + right if call.name.endswith("Add") else left * right, scale, zero, a)
+
+
+@contrib("QLinearSigmoid")
+def _sigmoid(
+    g: Writer, call: Call, x: Wire, x_scale: Wire, x_zero: Wire | None, scale: Wire, zero: Wire | None = None
+) -> Wire:
+    return _quantised(g, g.Sigmoid(g.DequantizeLinear(x, x_scale, x_zero)), scale, zero, x)
+
+
+@contrib("QLinearLeakyRelu")
+def _leaky_relu(
+    g: Writer,
+    call: Call,
+    x: Wire,
+    x_scale: Wire,
+    x_zero: Wire | None,
+    scale: Wire,
+    zero: Wire | None = None,
+    *,
+    alpha: float = 0.01,
+) -> Wire:
+    return _quantised(g, g.LeakyRelu(g.DequantizeLinear(x, x_scale, x_zero), alpha=alpha), scale, zero, x)
+
+
+@contrib("QLinearSoftmax")
+def _softmax(
+    g: Writer,
+    call: Call,
+    x: Wire,
+    x_scale: Wire,
+    x_zero: Wire | None,
+    scale: Wire,
+    zero: Wire | None = None,
+    *,
+    opset: int,
+    axis: int = -1,
+) -> Wire:
+    y = g.Softmax(g.DequantizeLinear(x, x_scale, x_zero), axis=axis, version=11 if opset < 13 else 13)
+    return _quantised(g, y, scale, zero, x)
+
+
+@contrib("QLinearWhere")
+def _where(
+    g: Writer,
+    call: Call,
+    condition: Wire,
+    a: Wire,
+    a_scale: Wire,
+    a_zero: Wire | None,
+    b: Wire,
+    b_scale: Wire,
+    b_zero: Wire | None,
+    scale: Wire,
+    zero: Wire | None = None,
+) -> Wire:
+    y = g.Where(condition, g.DequantizeLinear(a, a_scale, a_zero), g.DequantizeLinear(b, b_scale, b_zero))
+    return _quantised(g, y, scale, zero, a)
+
+
+@contrib("QLinearConcat")
+def _concat(g: Writer, call: Call, scale: Wire, zero: Wire, *parts: Wire, axis: int) -> Wire:
+    call.require(int(bool(parts) and len(parts) % 3 == 0), "each of its tensors needs a scale and a zero point")
+    reals = (g.DequantizeLinear(*parts[first : first + 3]) for first in range(0, len(parts), 3))
+    return g.QuantizeLinear(g.Concat(*reals, axis=axis), scale, zero)
+
+
+@contrib("QLinearGlobalAveragePool")
+def _global_average_pool(
+    g: Writer,
+    call: Call,
+    x: Wire,
+    x_scale: Wire,
+    x_zero: Wire | None,
+    scale: Wire,
+    zero: Wire | None = None,
+    *,
+    channels_last: int = 0,
+) -> Wire:
+    real = g.DequantizeLinear(x, x_scale, x_zero)
+    y = g.ReduceMean(real, list(range(1, x.rank - 1))) if channels_last else g.GlobalAveragePool(real)
+    return _quantised(g, y, scale, zero, x)
+
+
+@contrib("QLinearAveragePool")
+def _average_pool(
+    g: Writer,
+    call: Call,
+    x: Wire,
+    x_scale: Wire,
+    x_zero: Wire | None,
+    scale: Wire,
+    zero: Wire | None = None,
+    *,
+    kernel_shape: Any,
+    auto_pad: Any = None,
+    ceil_mode: Any = None,
+    count_include_pad: Any = None,
+    pads: Any = None,
+    strides: Any = None,
+    channels_last: int = 0,
+) -> Wire:
+    layout = channels_last, len(kernel_shape) + 2
+    y = g.AveragePool(g.DequantizeLinear(_channels_first(x, *layout), x_scale, x_zero), **_window(call))
+    return _channels_back(_quantised(g, y, scale, zero, x), *layout)
+
+
+@contrib("NhwcMaxPool")
+def _max_pool(
+    g: Writer,
+    call: Call,
+    x: Wire,
+    *,
+    kernel_shape: Any,
+    auto_pad: Any = None,
+    ceil_mode: Any = None,
+    dilations: Any = None,
+    pads: Any = None,
+    strides: Any = None,
+) -> Wire:
+    layout = True, len(kernel_shape) + 2
+    return _channels_back(g.MaxPool(_channels_first(x, *layout), **_window(call)), *layout)
+
+
+@contrib("QLinearConv")
+def _convolution(
+    g: Writer,
+    call: Call,
+    x: Wire,
+    x_scale: Wire,
+    x_zero: Wire,
+    weights: Wire,
+    *rest: Wire | None,
+    auto_pad: Any = None,
+    dilations: Any = None,
+    group: Any = None,
+    kernel_shape: Any = None,
+    pads: Any = None,
+    strides: Any = None,
+    channels_last: int = 0,
+) -> Wire:
+    layout = channels_last, weights.rank
+    y = g.QLinearConv(_channels_first(x, *layout), x_scale, x_zero, weights, *rest, **_window(call))
+    return _channels_back(y, *layout)
+
+
+def _window(call: Call) -> dict[str, Any]:
+    return {name: value for name, value in call.attributes.items() if name != "channels_last"}
+
+
+@contrib("QGemm")
+def _gemm(
+    g: Writer,
+    call: Call,
+    a: Wire,
+    a_scale: Wire,
+    a_zero: Wire | None,
+    b: Wire,
+    b_scale: Wire,
+    b_zero: Wire | None,
+    c: Wire | None = None,
+    scale: Wire | None = None,
+    zero: Wire | None = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Wire:
+    """`c` counts in units of the sums. With no scale for the result, that stays a real number."""
+    sums = g.MatMulInteger(a.transposed(1, 0) if transA else a, b.transposed(1, 0) if transB else b, a_zero, b_zero)
+    y: Wire = (sums + c if c else sums).to(np.float32) * (a_scale * b_scale * alpha)
+    return _quantised(g, y, scale, zero, a) if scale else y
+
+
+@contrib("MatMulIntegerToFloat")
+def scaled_product(
+    g: Writer,
+    call: Call,
+    a: Wire,
+    b: Wire,
+    a_scale: Wire,
+    b_scale: Wire,
+    a_zero: Wire | None = None,
+    b_zero: Wire | None = None,
+    bias: Wire | None = None,
+) -> Wire:
+    sums: Wire = g.MatMulInteger(a, b, a_zero, b_zero)
+    y = sums.to(np.float32) * (a_scale.to(np.float32) * b_scale.to(np.float32))
+    y = y + bias.to(np.float32) if bias else y
+    return y if b_scale.dtype == np.float32 else y.to(b_scale.dtype)
+
+
+@contrib("DynamicQuantizeMatMul")
+def _dynamic_product(
+    g: Writer, call: Call, a: Wire, b: Wire, b_scale: Wire, b_zero: Wire | None = None, bias: Wire | None = None
+) -> Wire:
+    bytes_, scale, zero = g.DynamicQuantizeLinear(a, outputs=3)
+    return scaled_product(g, call, bytes_, b, scale, b_scale, zero, b_zero, bias)
+
+
+@contrib("DynamicQuantizeLSTM")
+def _lstm(
+    g: Writer,
+    call: Call,
+    x: Wire,
+    w: Wire,
+    r: Wire,
+    bias: Wire | None,
+    lengths: Wire | None,
+    first_hidden: Wire | None,
+    first_cell: Wire | None,
+    peepholes: Wire | None,
+    w_scale: Wire,
+    w_zero: Wire,
+    r_scale: Wire,
+    r_zero: Wire,
+    *,
+    activation_alpha: Any = None,
+    activation_beta: Any = None,
+    activations: Any = None,
+    clip: Any = None,
+    direction: Any = None,
+    hidden_size: Any = None,
+    input_forget: Any = None,
+) -> list[Wire]:
+    """Its matrices are [direction, depth, columns]. The inputs and the state are not rounded to bytes."""
+
+    def real(matrices: Wire, scale: Wire, zero: Wire) -> Wire:
+        centred = matrices.to(np.float32) - zero.to(np.float32).reshaped(matrices.size(0), 1, -1)
+        return (centred * scale.reshaped(matrices.size(0), 1, -1)).transposed(0, 2, 1)
+
+    weights, states = (real(w, w_scale, w_zero), real(r, r_scale, r_zero)), (first_hidden, first_cell)
+    results: list[Wire] = g.LSTM(x, *weights, bias, lengths, *states, peepholes, outputs=3, **call.attributes)
+    return results
+
+
+@contrib("QEmbedLayerNormalization")
+def _embed_layer_norm(
+    g: Writer,
+    call: Call,
+    ids: Wire,
+    segment_ids: Wire | None,
+    *rest: Wire | None,
+    epsilon: float = 1e-12,
+    mask_index_type: int = 0,
+) -> list[Wire]:
+    """Then come five weights, the mask, the five scales and the five zero points."""
+    call.require(int(len(rest) == 16), "it has {} inputs; expected 18", len(rest) + 2)
+    call.require(int(all(rest[slot] for slot in (0, 1, 3, 4))), "only its embedding of segments may be left out")
+    weights: Any = [each[0] and g.DequantizeLinear(*each) for each in zip(rest[:5], rest[6:11], rest[11:], strict=True)]
+    words, places, segments, gamma, beta = weights
+    return embed_layer_norm(g, call, ids, segment_ids, words, places, segments, gamma, beta, rest[5], epsilon=epsilon)
