@@ -94,7 +94,7 @@ FILES = [
     *_both_formats("googlenet", _made("googlenet"), _IMAGE, _PICTURE),
     *_both_formats("resnet50", _RESNET, _IMAGE, _PICTURE, per_channel=True),
     # With its masks and norms in bytes too, nothing would be left of its answers.
-    *_both_formats("minilm", _MINILM, _SENTENCES, _TEXT, per_channel=True, op_types_to_quantize=["MatMul", "Gather"]),
+    *_both_formats("minilm", _MINILM, _SENTENCES, _TEXT, op_types_to_quantize=["MatMul", "Gather"]),
     _file("minilm-optimised-dynamic", _made("minilm-optimised"), _dynamic, _TEXT),
     _file("lstm-dynamic", _made("lstm"), _dynamic, _SERIES),
 ]
