@@ -56,7 +56,6 @@ def _as_close_to_float(source: Callable[[], Path], file: Path, feeds: Tensors, a
         if not ours <= _LUCK * min(theirs):
             raise MismatchError(f"output {name!r} is {ours:.3g} from the float one; ONNX Runtime is {min(theirs):.3g}")
         worst = max(worst, ours / min(theirs))
-        print("   REL", ours / np.linalg.norm(wanted), np.array(theirs) / np.linalg.norm(wanted))
     return f"{worst:.2f} of its own"
 
 

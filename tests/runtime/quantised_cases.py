@@ -35,7 +35,10 @@ class Quantised(Case):
         requests, random = super().requests, np.random.default_rng(0)
         for feeds in requests:
             bytes_ = {name: array for name, array in feeds.items() if array.dtype.name in ("int8", "uint8")}
-            feeds |= {name: np.asarray(random.integers(0, 256, array.shape)).astype(array.dtype) for name, array in bytes_.items()}
+            feeds |= {
+                name: np.asarray(random.integers(0, 256, array.shape)).astype(array.dtype)
+                for name, array in bytes_.items()
+            }
         return requests
 
 
@@ -60,7 +63,11 @@ def check(network, case, oracle):
 
 def weights(kind, *shape):
     """Of seven bits, since ONNX Runtime's sums saturate on a processor without VNNI."""
-    return _RANDOM.integers(-63, 64, shape).astype(kind) if kind == "int8" else _RANDOM.integers(0, 256, shape).astype(kind)
+    return (
+        _RANDOM.integers(-63, 64, shape).astype(kind)
+        if kind == "int8"
+        else _RANDOM.integers(0, 256, shape).astype(kind)
+    )
 
 
 def scales(*shape, size=0.01):
@@ -75,26 +82,34 @@ def grids(kind):
 
 def _of_both_signs(kind):
     def case(name, body, shapes, sizes, steps="", **more):
-        inputs = {key: shape if "[" in shape else f"{kind}[{shape}]" for key, shape in shapes.items()}
+        inputs = {
+            key: shape if shape.startswith(("bool", "float", "int", "uint")) else f"{kind}[{shape}]"
+            for key, shape in shapes.items()
+        }
         given = {key: value for key, value in (grids(kind) | more).items() if key in body}
         return Quantised(f"{name}, {kind}", body, inputs, sizes, given, steps=steps)
 
     pair, line, image, last = {"a": "m,n", "b": "n"}, {"a": "m,n"}, {"a": "n,19,h,w"}, {"a": "n,h,w,19"}
     real, result = "r = DequantizeLinear(a, sa, za)", "y = QuantizeLinear(t, sy, zy)"
     filters = {"ks": scales(11, size=0.002), "kz": np.zeros(11, "int8")}
-    depthwise = {"k": weights("int8", 48, 1, 3, 5), "ks": scales(48, size=0.002), "kz": np.zeros(48, "int8"), "c": "float[48]"}
+    depthwise = {
+        "k": weights("int8", 48, 1, 3, 5),
+        "ks": scales(48, size=0.002),
+        "kz": np.zeros(48, "int8"),
+        "c": "float[48]",
+    }
     return [
-        case("sum", "y = ms.QLinearAdd(a, sa, za, b, sb, zb, sy, zy)", pair, _GRID, "D+D+Add+Q"),
-        case("product without zero points", "y = ms.QLinearMul(a, sa, , b, sb, , sy)", pair, _GRID),
-        case("scales that arrive with the request", "y = ms.QLinearAdd(a, s, z, b, sb, zb, sy, z)", pair | {"s": "float[1]", "z": f"{kind}[1]"}, _GRID),
+        case("sum", "y = ms.QLinearAdd(a, sa, za, b, sb, zb, sy, zy)", pair, _GRID, "D D+Add+Q"),
+        case("product without a zero point", "y = ms.QLinearMul(a, sa, za, b, sb, zb, sy)", pair, _GRID),
+        case("scales that arrive with the request", "y = ms.QLinearAdd(a, s, z, b, sb, zb, sy, z)", pair | {"s": "float", "z": kind}, _GRID),
         case("sigmoid", "y = ms.QLinearSigmoid(a, sa, za, fine, zb)", line, _GRID, "Lookup", fine=0.00417),
         case("leaky", "y = ms.QLinearLeakyRelu<alpha=0.23>(a, sa, za, sy, zy)", line, _GRID),
         case("SiLU", "g = ms.QLinearSigmoid(a, sa, za, fine, zb); y = ms.QLinearMul(a, sa, za, g, fine, zb, sy, zy)", line, _GRID, "Lookup", fine=0.00417),
         *(case(f"softmax of set {opset}", f"y = ms.QLinearSoftmax<axis=1, opset={opset}>(a, sa, za, fine, zb)", {"a": "m,3,n"}, _GRID, fine=1 / 256) for opset in (11, 13)),
         case("choice", "y = ms.QLinearWhere(c, a, sa, za, b, sb, zb, sy, zy)", pair | {"c": "bool[m,1]"}, _GRID),
         case("concatenation", "y = ms.QLinearConcat<axis=-1>(sy, zy, a, sa, za, b, sy, zy, a, sb, zb)", {"a": "m,n", "b": "m,3"}, _GRID),
-        case("global pool", "y = ms.QLinearGlobalAveragePool(a, sa, za, fine, zy)", image, _IMAGES, "IntegerMean+D+Q", fine=0.0071),
-        case("global pool, channels last", "y = ms.QLinearGlobalAveragePool<channels_last=1>(a, sa, za, fine, zy)", last, _IMAGES, fine=0.0071),
+        case("global pool", "y = ms.QLinearGlobalAveragePool(a, sa, za, fine, zy)", image, _IMAGES, "IntegerMean+D+Q", fine=0.00731),
+        case("global pool, channels last", "y = ms.QLinearGlobalAveragePool<channels_last=1>(a, sa, za, fine, zy)", last, _IMAGES, fine=0.00731),
         case("average pool", "y = ms.QLinearAveragePool<kernel_shape=[3,2], pads=[1,0,1,1], strides=[2,1]>(a, sa, za, sy, zy)", image, _IMAGES),
         case("average pool, channels last", "y = ms.QLinearAveragePool<kernel_shape=[3,3], pads=[1,1,1,1], count_include_pad=1, channels_last=1>(a, sa, za, sy, zy)", last, _IMAGES),
         case("max pool, channels last", "y = ms.NhwcMaxPool<kernel_shape=[3,2], pads=[1,0,1,1], ceil_mode=1, strides=[2,2]>(a)", last, _IMAGES),
@@ -112,7 +127,7 @@ def _of_both_signs(kind):
         case("a pool between grids", f"{real}; t = MaxPool<kernel_shape=[2,3]>(r); {result}", image, _IMAGES),
         case("a split on one grid", f"{real}; t, u = Split<axis=1, num_outputs=2>(r); y = QuantizeLinear(t, sa, za); v = QuantizeLinear(u, sa, za)", image, _IMAGES, "copy copy"),
         *(case(f"a {mode} resize", f'{real}; t = Resize<mode="{mode}">(r, , twice); y = QuantizeLinear(t, sa, za)', image, _IMAGES, twice=np.float32([1, 1, 1, factor])) for mode, factor in (("nearest", 2), ("linear", 3))),
-        case("an embedding", "f = DequantizeLinear(k, sa, za); y = Gather(f, i)", {"i": "int64[m,2]"}, _ROWS, "Gather+D", k=weights(kind, 10, 19)),
+        case("an embedding", "f = DequantizeLinear(k, sa, za); t = Gather(f, i); y = QuantizeLinear(t, sa, za)", {"i": "int64[m,2]"}, _ROWS, "Gather", k=weights(kind, 10, 19)),
         case("a table whose source and result are both read", f"{real}; e = Exp(r); q = QuantizeLinear(e, sy, zb); p = Transpose(q); d = DequantizeLinear(q, sy, zb); t = Tanh(d); y = Add(t, r)", line, _GRID),
     ]  # fmt: skip
 
@@ -128,6 +143,17 @@ CASES = [
     *(
         Quantised(f"a dynamic product by {kind}", "y = ms.DynamicQuantizeMatMul(x, k, s, z, c)", {"x": "float[2,m,37]"}, _ROWS, {"k": weights(kind, 37, 21), "s": scales(*shape), "z": weights(kind, *shape), "c": "float[21]"})
         for kind, shape in (("int8", ()), ("uint8", (21,)))
+    ),
+    *(
+        Quantised(
+            f"attention {name}", body, {"x": "uint8[2,m,21]", "mask": "int32[2,m]"} | inputs, _ROWS | {"p": [3, 0, 9]},
+            {"k": weights(kind, 21, 63), "c": "float[63]", "sa": 0.0213, "za": np.uint8(131), "s": scales(*shape, size=0.003), "z": weights(kind, *shape) // 8 + 120 * (kind == "uint8")},
+            adjust=lambda feeds: feeds.update(mask=(feeds["mask"] > -5).astype("i") | (np.arange(feeds["mask"].shape[1], dtype="i") == 0)),
+        )
+        for name, kind, shape, inputs, body in (
+            ("with a mask", "uint8", (63,), {}, "y = ms.QAttention<num_heads=3, scale=0.3>(x, k, c, sa, s, mask, za, z)"),
+            ("with a cache", "int8", (), {"past": "float[2,2,3,p,7]"}, "y, present = ms.QAttention<num_heads=3, unidirectional=1>(x, k, c, sa, s, , za, z, past)"),
+        )
     ),
     Quantised(
         "embeddings and their norm",

@@ -3,7 +3,6 @@
     Conv(DQ(x), DQ(w), bias)          ->   Cast(ConvInteger(x, w)) * scales + bias; MatMul and Gemm too
     Q(MaxPool(DQ(x))), of one scale   ->   MaxPool(x), and likewise for whatever only moves elements
     Q(Concat(DQ(a), DQ(b)))           ->   Concat(Q(DQ(a)), Q(DQ(b)))
-    Gather(DQ(table), ids)            ->   DQ(Gather(table, ids))
 
 It runs before constants are folded, which would turn the weights into floating point.
 """
@@ -38,10 +37,7 @@ def keep_integers(graph: ir.Graph, context: Context) -> None:
         elif is_plain(node, "Concat"):
             _concatenate(node)
         elif is_plain(node, *_MOVERS) and (before := made_by(node.inputs[0], "DequantizeLinear")):
-            if node.op_type == "Gather" and fact(operands(before)[0]).constant is not None:
-                _look_up(node, before)
-            else:
-                _move(node, before)
+            _move(node, before)
 
 
 def _is_narrow(node: ir.Node, *widths: str) -> bool:
@@ -97,16 +93,6 @@ def _concatenate(node: ir.Node) -> None:
         return draft.add("QuantizeLinear", [part, *parameters], Fact(dtype_of(y), shape_of(part)))
 
     substitute(y, draft.add("Concat", [*map(converted, parts)], fact(y), {"axis": Call(node)["axis"]}))
-
-
-def _look_up(node: ir.Node, before: ir.Node) -> None:
-    if not _grid(before):
-        return
-    draft, (table, *parameters), y = Draft(node, [before]), operands(before), node.outputs[0]
-    rows = draft.add(
-        "Gather", [table, node.inputs[1]], Fact(dtype_of(table), shape_of(y)), {"axis": Call(node)["axis"]}
-    )
-    substitute(y, draft.add("DequantizeLinear", [rows, *parameters], fact(y)))
 
 
 def _multiply(node: ir.Node, left: ir.Node, right: ir.Node) -> None:

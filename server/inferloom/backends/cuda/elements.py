@@ -38,7 +38,7 @@ _MOST_UNROLLED = 9
 def unrendered(roots: Iterable[Term]) -> str | None:
     """Why these terms cannot be rendered, if they cannot."""
     for term in terms.walk(*roots):
-        if type(term) not in _KINDS:
+        if not isinstance(term, _KINDS):
             return f"it has no rendering of {type(term).__name__}"
         if isinstance(term, Apply | Reduce) and term.function not in FUNCTIONS:
             return f"it has no rendering of the function {term.function}"

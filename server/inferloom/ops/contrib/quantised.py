@@ -10,8 +10,13 @@ import numpy as np
 
 from inferloom.ops.base import Call
 from inferloom.ops.composing import Wire, Writer
-from inferloom.ops.contrib.base import contrib
+from inferloom.ops.contrib.attention import self_attention
+from inferloom.ops.contrib.base import contrib, refuse_unless
 from inferloom.ops.contrib.normalisation import embed_layer_norm
+from inferloom.ops.integer_products import is_single
+
+# Integers, their scale and their zero point.
+_Operand = tuple[Wire, Wire, Wire | None]
 
 
 def _quantised(g: Writer, y: Wire, scale: Wire, zero: Wire | None, like: Wire) -> Wire:
@@ -220,7 +225,7 @@ def _gemm(
 
 
 @contrib("MatMulIntegerToFloat")
-def scaled_product(
+def _scaled_product(
     g: Writer,
     call: Call,
     a: Wire,
@@ -231,18 +236,58 @@ def scaled_product(
     b_zero: Wire | None = None,
     bias: Wire | None = None,
 ) -> Wire:
-    sums: Wire = g.MatMulInteger(a, b, a_zero, b_zero)
-    y = sums.to(np.float32) * (a_scale.to(np.float32) * b_scale.to(np.float32))
+    return _real_product(g, (a, a_scale, a_zero), (b, b_scale, b_zero), bias, b_scale.dtype)
+
+
+def _real_product(g: Writer, a: _Operand, b: _Operand, bias: Wire | None, dtype: np.dtype) -> Wire:
+    sums: Wire = g.MatMulInteger(a[0], b[0], a[2], b[2])
+    y = sums.to(np.float32) * (a[1].to(np.float32) * b[1].to(np.float32))
     y = y + bias.to(np.float32) if bias else y
-    return y if b_scale.dtype == np.float32 else y.to(b_scale.dtype)
+    return y if dtype == np.float32 else y.to(dtype)
 
 
 @contrib("DynamicQuantizeMatMul")
 def _dynamic_product(
     g: Writer, call: Call, a: Wire, b: Wire, b_scale: Wire, b_zero: Wire | None = None, bias: Wire | None = None
 ) -> Wire:
-    bytes_, scale, zero = g.DynamicQuantizeLinear(a, outputs=3)
-    return scaled_product(g, call, bytes_, b, scale, b_scale, zero, b_zero, bias)
+    return _real_product(g, g.DynamicQuantizeLinear(a, outputs=3), (b, b_scale, b_zero), bias, a.dtype)
+
+
+@contrib("QAttention")
+def _attention(
+    g: Writer,
+    call: Call,
+    x: Wire,
+    weights: Wire,
+    bias: Wire,
+    x_scale: Wire,
+    weight_scale: Wire,
+    mask: Wire | None = None,
+    x_zero: Wire | None = None,
+    zero: Wire | None = None,
+    past: Wire | None = None,
+    *,
+    num_heads: int,
+    unidirectional: int = 0,
+    scale: Any = None,
+    mask_filter_value: Any = None,
+    past_present_share_buffer: int = 0,
+    do_rotary: int = 0,
+) -> list[Wire]:
+    """Only its three products are of integers."""
+    refuse_unless(past_present_share_buffer=(past_present_share_buffer, 0), do_rotary=(do_rotary, 0))
+    call.require(int(x.rank == 3 and weights.rank == 2), "its input must have rank 3, and its weights rank 2")
+    width, rest = divmod(weights.constant.shape[1], 3)
+    call.require(int(not rest), "its weights of shape {} are not three matrices", weights.shape)
+
+    def part(columns: Any, number: int) -> Any:
+        return columns if is_single(columns) else columns.cut(-1, number * width, (number + 1) * width)
+
+    def projected(number: int) -> Wire:
+        b = part(weights, number), part(weight_scale, number), part(zero, number)
+        return _real_product(g, (x, x_scale, x_zero), b, part(bias, number), bias.dtype)
+
+    return self_attention(g, call, bias.dtype, [*map(projected, range(3))], [width] * 3, mask, past)
 
 
 @contrib("DynamicQuantizeLSTM")
