@@ -14,7 +14,7 @@ import inferloom
 from inferloom_client import Client, InferloomError
 from inferloom_client.v1 import registry_pb2
 from tests.plugins.networks import EVERYTHING, EXAMPLE, build, by_onnxruntime, embedder, numbers
-from tests.plugins.test_backends import optimised
+from tests.plugins.test_backends import foreign
 from tests.plugins.test_importing import HEAD, listed
 from tests.plugins.test_rewrites import with_stand_in
 from tests.runtime.harness import assert_close
@@ -23,7 +23,7 @@ from tests.server_process import INFERLOOM, environment, serve
 MODELS = {
     "embedder": embedder(),
     "small": build("y = test.Twice(x)", {"x": "float[n]"}),
-    "optimised": optimised(),
+    "foreign": foreign(),
     "unfinished": with_stand_in(),
 }
 
@@ -229,8 +229,8 @@ def test_kernels_by_back_end_and_format(client):
 
 def test_the_installed_example_and_the_onnxruntime_back_end_are_served(client):
     steps = {each.name: each.steps_by_backend for each in client.list()}
-    assert (steps["embedder"], steps["optimised"]) == ({"cpu": 2}, {"cpu": 3, "onnxruntime": 1})
-    for name, x in [("embedder", numbers(3, 8)), ("optimised", numbers(2, 3, 8))]:
+    assert (steps["embedder"], steps["foreign"]) == ({"cpu": 2}, {"cpu": 3, "onnxruntime": 1})
+    for name, x in [("embedder", numbers(3, 8)), ("foreign", numbers(2, 3, 8))]:
         assert_close({"y": client.infer(name, {"x": x})["y"]}, by_onnxruntime(MODELS[name], {"x": x}))
 
 

@@ -121,7 +121,7 @@ def _of_both_signs(kind):
         case(
             "a depthwise block",
             f"{real}; f = DequantizeLinear<axis=0>(k, ks, kz); u = Conv<group=48, pads=[1,2,0,2], strides=[2,1]>(r, f, c); q = QuantizeLinear(u, sa, za); v = DequantizeLinear(q, sa, za); g = Sigmoid(v); t = Mul(v, g); {result}",
-            {"a": "n,48,h,w"}, _IMAGES, "pad ConvInteger+Cast+Mul+Add+Q+Lookup", **depthwise,
+            {"a": "n,48,h,w"}, _IMAGES, "pad ConvInteger+Cast+Mul+Add+Q+Lookup copy", **depthwise,
         ),
         case("a pool on one grid", f"{real}; t = MaxPool<kernel_shape=[2,3], pads=[1,1,0,1]>(r); y = QuantizeLinear(t, sa, za)", image, _IMAGES, "MaxPool"),
         case("a pool between grids", f"{real}; t = MaxPool<kernel_shape=[2,3]>(r); {result}", image, _IMAGES),
