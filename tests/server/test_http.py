@@ -91,6 +91,8 @@ def test_a_body_past_a_limit_is_refused_however_it_comes(server):
         reply_on(connection).require(413, "--max-message-bytes is 1000000")
     call(server, INFER, b" " * 600_000).require(413, "--max-json-bytes is 500000")
     call(server, INFER, iter([b" " * 100_000] * 7)).require(413, "--max-json-bytes")
+    zeros = '{"inputs": [{"name": "x", "datatype": "FP64", "shape": [200000], "data": [%s0]}]}' % ("0," * 199_999)
+    call(server, INFER, zeros).require(413, "the request is 1600000 bytes")
     packed = {"Content-Encoding": "gzip", "Inference-Header-Content-Length": 10}
     call(server, INFER, gzip.compress(bytes(20_000_000), 1), packed).require(413, "--max-message-bytes")
     call(server, INFER, b"not packed", packed).require(400, "the body cannot be read", "gzip")

@@ -111,6 +111,7 @@ def test_plain_inference_is_unchanged(client):
     assert not [layer for layer in client.network("embedder").layers if "head" in layer.name]
 
 
+@pytest.mark.slow
 def test_the_commands(text_server):
     def run(*words):
         done = command(*words, "--server", text_server.address)

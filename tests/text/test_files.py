@@ -11,7 +11,7 @@ import safetensors.numpy
 import tokenizers
 
 from inferloom.serving.stamps import stamp
-from inferloom.serving.text.tokeniser import Tokeniser, shorten
+from inferloom.serving.text.tokeniser import Tokeniser, Tokens
 from inferloom_client.companions import find_companions
 from tests.server import graphs
 from tests.server.calls import refused
@@ -211,7 +211,7 @@ def test_texts_are_cut_and_joined_as_the_library_does_it():
         texts = [" ".join(generator.choices("abcd", k=generator.randrange(12))) for _ in range(generator.randint(1, 2))]
         template, length = (ours.single, ours.pair)[len(texts) - 1], generator.randint(5, 20)
         side = generator.choice(["left", "right"])
-        tokens = template.fill(shorten(ours.split(texts), length - template.special_count, side == "left"))
+        tokens = Tokens(template, [*map(ours.split, texts)]).shortened(length, side == "left")
         cut = tokenizers.Truncation(length, direction=side)
         expected = theirs.encode(texts if len(texts) == 2 else texts[0], padding=None, truncation=cut)
-        assert (tokens.ids.tolist(), tokens.type_ids.tolist()) == (expected.ids, expected.type_ids)
+        assert (tokens.ids().tolist(), tokens.type_ids().tolist()) == (expected.ids, expected.type_ids)

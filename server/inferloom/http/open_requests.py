@@ -123,6 +123,8 @@ class RestRequest(OpenRequest):
         read = _read_header if len(key) <= _LONGEST_CACHED_BYTES else _read_header.__wrapped__
         self._take(read(path["model"], path.get("version", ""), key), len(body), ("rest", key))
         self.payloads = self._read_payloads(request.inputs, elements, view[length:])
+        # Short numbers take more room once they have been read.
+        self.size = max(self.size, sum(map(len, self.payloads)))
         self._is_binary_by_default = (request.parameters or {}).get("binary_data_output") is True
         self._output_parameters = {each.name: each.parameters or {} for each in request.outputs or ()}
 

@@ -13,13 +13,15 @@ ACTIVATIONS = {"Identity": "Identity", "Tanh": "Tanh", "ReLU": "Relu", "Sigmoid"
 
 _NAME = "inferloom.head"
 _SMALLEST_NORM = 1e-12
+# The operator set from which reductions take their axes so.
+_AXES_AS_INPUT = 18
 
 
 class Head:
     """Adds layers to `graph`, in whichever operator set that has. Each method goes on from the one before."""
 
     def __init__(self, graph: ir.Graph, output: str) -> None:
-        self._graph, self._opset = graph, graph.opset_imports[""]
+        self._graph, self._opset = graph, graph.opset_imports.setdefault("", _AXES_AS_INPUT)
         source = next(value for value in graph.outputs if value.name == output)
         self._value = self._add("Cast", source, to=int(ir.DataType.FLOAT))
 
@@ -67,7 +69,7 @@ class Head:
         return self._add("Div", self._reduce("ReduceMean", self._add("Mul", tokens, weights)), mean_weight)
 
     def _reduce(self, operator: str, x: ir.Value, keepdims: int = 0) -> ir.Value:
-        if self._opset >= 18:
+        if self._opset >= _AXES_AS_INPUT:
             return self._add(operator, x, np.array([1]), keepdims=keepdims)
         return self._add(operator, x, axes=[1], keepdims=keepdims)
 

@@ -16,7 +16,7 @@ from inferloom.serving.text import heads
 from inferloom.serving.text.files import Companions
 from inferloom.serving.text.recipes import INPUTS, find_recipe
 from inferloom.serving.text.settings import TextSettings
-from inferloom.serving.text.tokeniser import Tokeniser, Tokens, shorten
+from inferloom.serving.text.tokeniser import BARE, Tokeniser, Tokens
 from inferloom_client.companions import TOKENIZER
 
 VALUES, TOKEN_COUNTS = "values", "token_counts"
@@ -92,7 +92,7 @@ class Task:
                         workers.create_task(work())
             except ExceptionGroup as failures:
                 raise failures.exceptions[0] from None
-        counts = np.array([len(tokens.ids) for tokens in sequences], np.int64)
+        counts = np.array([tokens.length for tokens in sequences], np.int64)
         return {VALUES: self._cut(values, run.dimensions), TOKEN_COUNTS: counts}
 
     def _check(self, run: TextRun) -> None:
@@ -123,29 +123,25 @@ class Task:
             sequences += await in_turn(self._take_turn, run, query, len(sequences))
         return sequences
 
-    def _take_turn(self, run: TextRun, query: list[list[int]], start: int) -> list[Tokens]:
+    def _take_turn(self, run: TextRun, query: list[np.ndarray], start: int) -> list[Tokens]:
         sequences, characters, prompt = [], 0, "" if query else self._recipe.prompt
         for index in range(start, min(start + _TURN_TEXTS, len(run.texts))):
             text, which = run.texts[index], f"text {index}"
             if isinstance(text, str):
-                parts, specials = [*query, self._split(prompt, text, which)], self._template.special_count
-                tokens = self._template.fill(self._fit(parts, specials, run.truncate, which))
+                tokens = Tokens(self._template, [*query, self._split(prompt, text, which)])
             else:
-                (ids,) = self._fit([self._check_ids(text, which)], 0, run.truncate, which)
-                tokens = Tokens(np.array(ids, np.uint32), np.zeros(len(ids), np.uint8))
-            if not len(tokens.ids):
-                raise InvalidArgumentError(f"{self._model}: {which} has no tokens")
-            sequences.append(tokens)
+                tokens = Tokens(BARE, [self._check_ids(text, which)])
+            sequences.append(self._fit(tokens, run.truncate, which))
             if (characters := characters + len(text)) >= _TURN_CHARACTERS:
                 break
         return sequences
 
-    def _split(self, prompt: str, text: str, which: str) -> list[int]:
+    def _split(self, prompt: str, text: str, which: str) -> np.ndarray:
         self._check_size(len(text.encode()), which)
         with self.engine.naming_errors():
-            return self._tokeniser.split([prompt + text])[0]
+            return self._tokeniser.split(prompt + text)
 
-    def _check_ids(self, ids: Sequence[int], which: str) -> list[int]:
+    def _check_ids(self, ids: Sequence[int], which: str) -> np.ndarray:
         self._check_size(len(ids), which)
         size = self._tokeniser.vocabulary_size
         if (stray := next((id for id in ids if not 0 <= id < size), None)) is not None:
@@ -153,32 +149,34 @@ class Task:
                 f"{self._model}: {which} has the token id {stray}, outside the vocabulary of {size}; send text. "
                 "LangChain's OpenAIEmbeddings sends another tokeniser's ids unless check_embedding_ctx_length=False"
             )
-        return list(ids)
+        return np.array(ids, np.uint32)
 
     def _check_size(self, size: int, which: str) -> None:
         if size > (limit := self._settings.max_text_bytes):
             raise ResourceExhaustedError(f"{self._model}: {which} is {size} bytes, and --max-text-bytes is {limit}")
 
-    def _fit(self, parts: list[list[int]], specials: int, truncate: bool, which: str) -> list[list[int]]:
-        length, limit = sum(map(len, parts)) + specials, self._recipe.max_length
+    def _fit(self, tokens: Tokens, truncate: bool, which: str) -> Tokens:
+        length, limit = tokens.length, self._recipe.max_length
+        if not length:
+            raise InvalidArgumentError(f"{self._model}: {which} has no tokens")
         if length <= limit:
-            return parts
+            return tokens
         if not truncate:
-            subject = which if len(parts) == 1 else f"{which} with the query"
+            subject = which if len(tokens.texts) == 1 else f"{which} with the query"
             raise InvalidArgumentError(
                 f"{self._model}: {subject} is {length} tokens long, and the model takes {limit}; "
                 "shorten it, or let it be truncated"
             )
-        return shorten(parts, limit - specials, self._recipe.keeps_end)
+        return tokens.shortened(limit, self._recipe.keeps_end)
 
     def _feeds(self, tokens: Tokens) -> dict[str, np.ndarray]:
-        length = len(tokens.ids)
-        arrays = dict(zip(INPUTS, (tokens.ids, np.ones(length), tokens.type_ids, np.arange(length)), strict=True))
+        length = tokens.length
+        arrays = dict(zip(INPUTS, (tokens.ids(), np.ones(length), tokens.type_ids(), np.arange(length)), strict=True))
         return {name: arrays[name].astype(dtype)[np.newaxis] for name, dtype in self._types.items()}
 
     def _try_out(self) -> None:
         """It warms the plan up, too."""
-        query = [self._tokeniser.split(["a"])[0]] if self.name == "rerank" else []
+        query = [self._tokeniser.split("a")] if self.name == "rerank" else []
         (tokens,) = self._take_turn(TextRun(self.name, ["a"]), query, 0)
         self.engine.run([request := self.engine.request(self._feeds(tokens))])
         if request.error:

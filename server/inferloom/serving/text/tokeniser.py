@@ -8,47 +8,70 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import tokenizers
 
 from inferloom.errors import InvalidArgumentError
 from inferloom_client.companions import TOKENIZER
 
-_IS_COMPILED = hasattr(tokenizers.Tokenizer, "compile")
 _PROBES = ("a", "b")
+_NONE = np.zeros(0, np.uint32)
+
+
+class Template(NamedTuple):
+    """Where one text or two stand among the special tokens: `[CLS] A [SEP] B [SEP]`."""
+
+    # The ids before each text and after the last, their type ids, and each text's type id.
+    specials: Sequence[np.ndarray]
+    special_types: Sequence[np.ndarray]
+    text_types: Sequence[int]
+
+    @classmethod
+    def learn(cls, example: Any, texts: Sequence[np.ndarray]) -> "Template":
+        """`example` is the library's encoding of `texts`."""
+        ids, types = (np.array(each, np.uint32) for each in (example.ids, example.type_ids))
+        cuts = [0]
+        for text in texts:
+            places = (at for at in range(cuts[-1], len(ids)) if np.array_equal(ids[at : at + len(text)], text))
+            if not len(text) or (start := next(places, None)) is None:
+                raise ValueError("it is not clear where it puts its special tokens")
+            cuts += start, start + len(text)
+        return cls(np.split(ids, cuts[1:])[::2], np.split(types, cuts[1:])[::2], types[cuts[1::2]].tolist())
+
+    @property
+    def special_count(self) -> int:
+        return sum(map(len, self.specials))
+
+
+# For token ids that are taken as they are.
+BARE = Template([_NONE, _NONE], [_NONE, _NONE], [0])
 
 
 class Tokens(NamedTuple):
-    """A sequence as the network takes it."""
+    """A sequence, not yet joined, so that one query is held once for all its documents."""
 
-    ids: np.ndarray
-    type_ids: np.ndarray
+    template: Template
+    texts: Sequence[np.ndarray]
 
+    @property
+    def length(self) -> int:
+        return self.template.special_count + sum(map(len, self.texts))
 
-class Template:
-    """Where one text or two stand among the special tokens: `[CLS] A [SEP] B [SEP]`. Learnt from an example."""
+    def ids(self) -> np.ndarray:
+        return _interleave(self.template.specials, self.texts)
 
-    def __init__(self, example: Any, texts: Sequence[list[int]]) -> None:
-        ids, types = example.ids, example.type_ids
-        self._specials: list[tuple[list[int], list[int]]] = []
-        self._types: list[int] = []
-        end = 0
-        for text in texts:
-            places = (place for place in range(end, len(ids)) if ids[place : place + len(text)] == text)
-            if not text or (start := next(places, None)) is None:
-                raise ValueError("it is not clear where it puts its special tokens")
-            self._specials.append((ids[end:start], types[end:start]))
-            self._types.append(types[start])
-            end = start + len(text)
-        self._last = ids[end:], types[end:]
-        self.special_count = len(ids) - sum(map(len, texts))
+    def type_ids(self) -> np.ndarray:
+        template = self.template
+        return _interleave(template.special_types, [*map(np.full_like, self.texts, template.text_types)])
 
-    def fill(self, texts: Sequence[list[int]]) -> Tokens:
-        ids: list[int] = []
-        types: list[int] = []
-        for (special_ids, special_types), text, kind in zip(self._specials, texts, self._types, strict=True):
-            ids += special_ids + text
-            types += special_types + [kind] * len(text)
-        return Tokens(np.array(ids + self._last[0], np.uint32), np.array(types + self._last[1], np.uint8))
+    def shortened(self, length: int, keep_end: bool) -> "Tokens":
+        """Of two texts the longer gives way first, as in transformers."""
+        texts, lengths = self.texts, [room := length - self.template.special_count]
+        if len(texts) == 2:
+            shorter = min(*map(len, texts), room // 2)
+            lengths = [shorter, room - shorter] if len(texts[0]) <= len(texts[1]) else [room - shorter, shorter]
+        pairs = zip(texts, lengths, strict=True)
+        return self._replace(
+            texts=[text[max(len(text) - most, 0) :] if keep_end else text[:most] for text, most in pairs]
+        )
 
 
 class Tokeniser:
@@ -57,39 +80,35 @@ class Tokeniser:
     def __init__(self, definition: str, lower_case: bool) -> None:
         try:
             self._library = _open(definition, lower_case)
-            probes = self.split(_PROBES)
+            probes = [*map(self.split, _PROBES)]
             single, pair = self._library.encode_batch([_PROBES[0], _PROBES])
-            self.single, self.pair = Template(single, probes[:1]), Template(pair, probes)
+            self.single, self.pair = Template.learn(single, probes[:1]), Template.learn(pair, probes)
         except BaseException as error:
             # Its errors have no class of their own, and a panic is not even an Exception.
             raise InvalidArgumentError(f"{TOKENIZER} is damaged: {str(error)[:300]}") from None
         self.vocabulary_size: int = self._library.get_vocab_size()
 
-    def split(self, texts: Sequence[str]) -> list[list[int]]:
-        """The tokens of each, with no special ones round them."""
+    def split(self, text: str) -> np.ndarray:
+        """Its tokens, with no special ones round them."""
         try:
-            return [each.ids for each in self._library.encode_batch(list(texts), add_special_tokens=False)]
+            # Before 1.0, only a batch lets other threads run.
+            return np.array(self._library.encode_batch([text], add_special_tokens=False)[0].ids, np.uint32)
         except BaseException as error:
             raise InvalidArgumentError(f"a text cannot be tokenised: {str(error)[:300]}") from None
 
 
-def shorten(texts: Sequence[list[int]], room: int, keep_end: bool) -> list[list[int]]:
-    """One text or two, cut to `room` tokens in all. The longer gives way first, as in transformers."""
-    if len(texts) == 1:
-        lengths = [room]
-    else:
-        shorter = min(*map(len, texts), room // 2)
-        lengths = [shorter, room - shorter] if len(texts[0]) <= len(texts[1]) else [room - shorter, shorter]
-    pairs = zip(texts, lengths, strict=True)
-    return [text[max(len(text) - length, 0) :] if keep_end else text[:length] for text, length in pairs]
+def _interleave(outer: Sequence[np.ndarray], inner: Sequence[np.ndarray]) -> np.ndarray:
+    return np.concatenate([*(part for pair in zip(outer, inner, strict=False) for part in pair), outer[-1]])
 
 
 def _open(definition: str, lower_case: bool) -> Any:
+    import tokenizers  # most servers never need it
+
     tokenizer: Any = tokenizers.Tokenizer.from_str(definition)
     if lower_case:
         steps = [tokenizers.normalizers.Lowercase(), tokenizer.normalizer]
         tokenizer.normalizer = tokenizers.normalizers.Sequence([step for step in steps if step is not None])
-    if not _IS_COMPILED:
+    if not hasattr(tokenizer, "compile"):
         tokenizer.no_padding()
         tokenizer.no_truncation()
         return tokenizer
