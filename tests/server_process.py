@@ -17,6 +17,8 @@ from socket import create_server
 from prometheus_client.parser import text_string_to_metric_families
 
 INFERLOOM = (sys.executable, "-m", "inferloom")
+# A server starts sooner without HTTP, so it has none unless its arguments hold these.
+HTTP = ("--http-port", 0)
 
 _READY = re.compile(r"Serving on (?:(unix:\S+)|\S+:(\d+)), with metrics at http://\S+:(\d+)/metrics")
 _HTTP = re.compile(r"Serving HTTP at (https?)://\S+:(\d+)")
@@ -77,7 +79,7 @@ def serve(
     with tempfile.NamedTemporaryFile(prefix="inferloom-", suffix=".log") as log:
         process = subprocess.Popen(
             [str(word) for word in (*program, "serve", "--port", 0, "--metrics-port", 0, *args)],
-            env=environment({"INFERLOOM_HTTP_PORT": 0, **(env or {})}),
+            env=environment({"INFERLOOM_NO_HTTP": HTTP[0] not in args, **(env or {})}),
             cwd=cwd,
             stdin=subprocess.DEVNULL,
             stdout=log,

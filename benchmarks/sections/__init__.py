@@ -35,6 +35,6 @@ SECTIONS = {
     "symbols": symbols.SECTION,
     "served": served.SECTION,
     "transport": transport.SECTION,
-    "http": transport.HTTP,
+    "http": transport.OVER_HTTP,
     "embeddings": embeddings.SECTION,
 }

@@ -15,7 +15,7 @@ from benchmarks.report import Row, Section
 from benchmarks.servers import MODEL, OURS, Figures
 from benchmarks.settings import Settings
 from benchmarks.timing import milliseconds, speed_up
-from tests.server_process import serve
+from tests.server_process import HTTP, serve
 
 NETWORK, CONNECTIONS = "minilm", 16
 PEERS = {"llama-server": text_peers.llama_server, "infinity": text_peers.infinity}
@@ -38,7 +38,8 @@ def measure(settings: Settings) -> Iterator[Row]:
 
     with ExitStack() as stack:
         urls = {name: stack.enter_context(start(threads, CONNECTIONS)) for name, start in PEERS.items()}
-        urls[OURS] = stack.enter_context(serve(f"{MODEL}=hf://{text_peers.REPOSITORY}", *settings.server_flags)).url
+        ours = serve(f"{MODEL}=hf://{text_peers.REPOSITORY}", *HTTP, *settings.server_flags)
+        urls[OURS] = stack.enter_context(ours).url
         urls = {name: f"{url}/v1/embeddings" for name, url in urls.items()}
         network = onnx_runtime(networks.path(NETWORK), threads=1)
         for sentence, body in zip(sentences[:8], bodies, strict=False):

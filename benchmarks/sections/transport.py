@@ -15,7 +15,7 @@ from benchmarks.servers import MODEL, OURS, TRITON
 from benchmarks.settings import Settings
 from benchmarks.timing import alternate, median_times, speed_up
 from inferloom_client import Client
-from tests.server_process import serve
+from tests.server_process import HTTP, serve
 
 _SMALL, _LARGE = 16, 4_000_000
 _CASES = {
@@ -50,7 +50,7 @@ def measure(settings: Settings) -> Iterator[Row]:
 def measure_http(settings: Settings) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(onnx.parser.parse_model(_IDENTITY), file := Path(folder, f"{MODEL}.onnx"))
-        with serve(file, *settings.server_flags) as server:
+        with serve(file, *HTTP, *settings.server_flags) as server:
             for form in ("binary", "json"):
                 forms = ("--input-tensor-format", form, "--output-tensor-format", form)
 
@@ -73,7 +73,7 @@ SECTION = Section(
     measure,
     (),
 )
-HTTP = Section(
+OVER_HTTP = Section(
     "HTTP against our own unary gRPC: an identity model's median round trip",
     "perf_analyzer drives both. Speed-up: gRPC's time divided by HTTP's.",
     measure_http,

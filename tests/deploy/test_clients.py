@@ -14,7 +14,7 @@ from inferloom_client import Client
 from tests.deploy.outside import DIGITS, MARKS, ROOT, SEVEN, program, run
 from tests.protocol import models
 from tests.server.calls import call
-from tests.server_process import serve
+from tests.server_process import HTTP, serve
 from tests.text import tiny
 
 pytestmark = MARKS
@@ -25,7 +25,7 @@ def server(tmp_path_factory):
     recurrent = models.write(tmp_path_factory.mktemp("models") / "recurrent", {1: models.recurrent()})
     (recurrent / "model.toml").write_text('state = { total = "next_total", product = "next_product" }')
     embedder = tiny.write(recurrent.with_name("embedder"), tiny.encoder())
-    with serve(DIGITS, recurrent, embedder, "--allow-folder", DIGITS.parent, "--allow-shared-memory") as running:
+    with serve(DIGITS, recurrent, embedder, *HTTP, "--allow-folder", DIGITS.parent, "--allow-shared-memory") as running:
         yield running
 
 

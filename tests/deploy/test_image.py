@@ -15,7 +15,7 @@ from tritonclient.grpc import InferenceServerClient
 from inferloom_client import Client, InferloomError
 from tests.deploy.outside import DEPLOY, DIGITS, MARKS, ROOT, SEVEN, compose, eventually, run
 from tests.server.calls import call
-from tests.server_process import environment, serve
+from tests.server_process import HTTP, environment, serve
 
 pytestmark = MARKS
 
@@ -52,7 +52,7 @@ class Image:
         """On free ports, in place of the container's own."""
         command, *rest = (self.move(word) for word in arguments if "port=" not in word)
         assert command == "serve"
-        return serve(*rest, program=self.entry_point, env=self.env | (env or {}), cwd=self.root)
+        return serve(*rest, *HTTP, program=self.entry_point, env=self.env | (env or {}), cwd=self.root)
 
     def is_healthy(self, server):
         env = environment(self.env | {"INFERLOOM_PORT": server.address.partition(":")[2]})

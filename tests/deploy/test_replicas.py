@@ -15,7 +15,7 @@ from inferloom_client import Client
 from tests.deploy.outside import DEPLOY, DIGITS, MARKS, SEVEN, compose, eventually, program, running
 from tests.protocol.calls import inputs, streaming
 from tests.server import graphs
-from tests.server_process import free_port, serve
+from tests.server_process import HTTP, free_port, serve
 
 pytestmark = MARKS
 
@@ -32,7 +32,7 @@ def test_replicas_share_the_requests_and_one_stops_without_loss(tmp_path, protoc
         .replace("/etc/traefik", str(DEPLOY / "traefik"))
         for flag in services["traefik"]["command"]
     ]
-    arguments = (DIGITS, "--watch", "--watch-interval", 0.2, "--keep-uploads", tmp_path / "uploads")
+    arguments = (DIGITS, *HTTP, "--watch", "--watch-interval", 0.2, "--keep-uploads", tmp_path / "uploads")
     settings = services["inferloom"]["environment"]
     image, done = inputs(image=np.array(json.loads(SEVEN.read_text())["image"], np.float32)), threading.Event()
 

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks import networks, programs
 from inferloom_client import Client
-from tests.server_process import serve
+from tests.server_process import HTTP, serve
 
 pytestmark = pytest.mark.models
 
@@ -49,7 +49,7 @@ def close(actual, expected):
 
 @pytest.fixture(scope="module")
 def server():
-    with serve("hf://Xenova/all-MiniLM-L6-v2") as running:
+    with serve("hf://Xenova/all-MiniLM-L6-v2", *HTTP) as running:
         yield running
 
 

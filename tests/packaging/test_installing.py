@@ -13,7 +13,7 @@ from benchmarks import inputs, networks
 from benchmarks.accuracy import require_close
 from benchmarks.peers import onnx_runtime
 from tests.server import calls
-from tests.server_process import environment, serve
+from tests.server_process import HTTP, environment, serve
 
 pytestmark = [pytest.mark.models, pytest.mark.timeout(1800)]
 
@@ -61,7 +61,7 @@ def git_url(folder):
 @pytest.mark.parametrize("source", [built_wheel, git_url])
 def test_an_installed_server_serves_minilm(source, tmp_path):
     inferloom = install(source(tmp_path), tmp_path) / "inferloom"
-    with serve(MINILM, program=[inferloom], cwd=tmp_path, env=CLEAN) as server:
+    with serve(MINILM, *HTTP, program=[inferloom], cwd=tmp_path, env=CLEAN) as server:
         call = ["infer", "minilm", "feeds.npz", "--save", "answer.npz", "--server", server.address]
         check_answer(tmp_path, inferloom, *call)
         (vector,) = json.loads(

@@ -4,7 +4,7 @@ import pytest
 from tritonclient.grpc import InferenceServerClient
 
 from tests.protocol import models
-from tests.server_process import serve
+from tests.server_process import HTTP, serve
 
 
 @pytest.fixture(scope="session")
@@ -14,7 +14,7 @@ def triton_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def open_server(triton_folder):
-    with serve(triton_folder, "--allow-shared-memory", "--backends", "reference") as running:
+    with serve(triton_folder, *HTTP, "--allow-shared-memory", "--backends", "reference") as running:
         yield running
         assert running.process.poll() is None
         assert "Traceback" not in running.log()

@@ -6,7 +6,7 @@ import pytest
 from inferloom_client import Client
 from inferloom_client.v1.inference_pb2_grpc import InferenceServiceStub
 from tests.server import graphs
-from tests.server_process import serve
+from tests.server_process import HTTP, serve
 
 
 @pytest.fixture(scope="session")
@@ -26,7 +26,7 @@ def served_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def shared_server(served_folder):
-    with serve(served_folder) as running:
+    with serve(served_folder, *HTTP) as running:
         yield running
         assert running.process.poll() is None
         assert "Traceback" not in running.log()

@@ -14,7 +14,7 @@ from tests.server.calls import eventually
 from tests.server.gated import HOLD, Gate
 from tests.server.graphs import addend
 from tests.server.wires import ALL_KINDS, RefusedError, connect
-from tests.server_process import serve
+from tests.server_process import HTTP, serve
 
 USER, ADMIN = "a-token-for-use", "a-token-for-admin"
 MAX_QUEUE, BUDGET = 4, 8_000_000
@@ -43,7 +43,7 @@ def folder(tmp_path_factory):
 def server(folder, gate):
     flags = ["--max-queue", MAX_QUEUE, "--max-queued-bytes", "2MB", "--memory-budget", BUDGET, "--allow-shared-memory"]
     env = gate.launch["env"] | {"INFERLOOM_TOKEN": USER, "INFERLOOM_ADMIN_TOKEN": ADMIN}
-    with serve(folder, *flags, program=gate.launch["program"], env=env) as running:
+    with serve(folder, *HTTP, *flags, program=gate.launch["program"], env=env) as running:
         yield running
         assert "Traceback" not in running.log()
 

@@ -14,7 +14,7 @@ from tests.server import graphs
 from tests.server.calls import HttpReply, call, eventually
 from tests.server.gated import HOLD, Gate
 from tests.server.wires import connect
-from tests.server_process import serve
+from tests.server_process import HTTP, serve
 
 INFER, PAGE, CONNECTIONS = "/v2/models/double/infer", "https://app.example", 6
 BODY = json.dumps(
@@ -28,7 +28,7 @@ def server(served_folder, tmp_path_factory):
     limits = ["--max-message-bytes", "1MB", "--max-json-bytes", "500kB", "--max-http-connections", CONNECTIONS]
     allowed = ["--allow-origin", f"{PAGE}/", "--allow-host", "proxy.example"]
     sources = [served_folder / "double.onnx", expand, "--backends", "reference", "--memory-budget", "100MB"]
-    with serve(*sources, *limits, *allowed, "--http-body-timeout", 0.5) as running:
+    with serve(*sources, *HTTP, *limits, *allowed, "--http-body-timeout", 0.5) as running:
         yield running
         assert "Traceback" not in running.log()
 
@@ -183,10 +183,11 @@ def test_a_reply_that_would_be_too_large_as_json_is_never_written(server):
     call(server, "/v2/models/expand/infer", body).require(413, "--memory-budget")
 
 
+@pytest.mark.slow
 def test_stopping_finishes_what_was_accepted(served_folder, tmp_path):
     gate = Gate(tmp_path)
     arguments = [served_folder / "double.onnx", "--backends", "reference", "--drain-delay", 1]
-    with serve(*arguments, **gate.launch) as server, connect(server, "http") as wire:
+    with serve(*arguments, *HTTP, **gate.launch) as server, connect(server, "http") as wire:
         with open_socket(server) as idle, gate.closed():
             running = wire.send("double", {"x": [HOLD]})
             eventually(gate.batches)

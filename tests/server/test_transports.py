@@ -11,9 +11,9 @@ from inferloom.errors import InvalidArgumentError
 from inferloom.rpc.server import read_credentials
 from inferloom_client import TLS, Client
 from tests.server.calls import call, command, factor, refused
-from tests.server_process import serve
+from tests.server_process import HTTP, serve
 
-NO_HTTP_PORT = {"INFERLOOM_HTTP_PORT": ""}
+AS_BY_DEFAULT = {"INFERLOOM_NO_HTTP": False}
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +29,9 @@ def pem(tmp_path_factory):
 
 
 def serve_tls(served_folder, pem, *more):
-    return serve(served_folder / "double.onnx", "--tls-cert", pem / "server", "--tls-key", pem / "server.key", *more)
+    return serve(
+        served_folder / "double.onnx", "--tls-cert", pem / "server", "--tls-key", pem / "server.key", *HTTP, *more
+    )
 
 
 def accepts(server, tls):
@@ -88,7 +90,7 @@ def test_unusable_files_stop_the_start(pem, files, phrase):
 
 def test_a_unix_socket_is_local_and_is_not_taken_from_a_live_server(served_folder, tmp_path):
     arguments = ["--unix-socket", tmp_path / "s", "--host", "0.0.0.0"]
-    with serve(*arguments, env=NO_HTTP_PORT) as server, Client(f"unix:{tmp_path / 's'}") as client:
+    with serve(*arguments, env=AS_BY_DEFAULT) as server, Client(f"unix:{tmp_path / 's'}") as client:
         assert server.address.startswith("unix:") and server.url is None
         assert "another server is listening" in command("serve", *arguments).stderr
         client.load("double", served_folder / "double.onnx")
@@ -97,7 +99,7 @@ def test_a_unix_socket_is_local_and_is_not_taken_from_a_live_server(served_folde
 
 @pytest.mark.slow
 def test_http_beyond_loopback_beside_a_unix_socket_closes_the_manage_scope(tmp_path):
-    with serve("--unix-socket", tmp_path / "s", "--host", "0.0.0.0") as server:
+    with serve("--unix-socket", tmp_path / "s", "--host", "0.0.0.0", *HTTP) as server:
         call(server, "/v2/repository/models/m/unload", b"").require(403, "needs an admin token")
         assert call(server, "/v2", headers={"Host": "inference.example"}).status == 200
         page = {"Host": "inference.example", "Origin": "http://inference.example"}
@@ -114,6 +116,6 @@ def test_a_port_that_was_asked_for_must_be_free():
 @pytest.mark.slow
 def test_a_command_line_with_no_http_port_starts_twice(served_folder):
     file = served_folder / "double.onnx"
-    with serve(file, env=NO_HTTP_PORT), serve(file, env=NO_HTTP_PORT) as second, Client(second.address) as client:
+    with serve(file, env=AS_BY_DEFAULT), serve(file, env=AS_BY_DEFAULT) as second, Client(second.address) as client:
         assert factor(client, "double") == 2
         assert "Going on without HTTP" in second.log() and second.url is None

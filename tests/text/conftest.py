@@ -5,7 +5,7 @@ import pytest
 from inferloom_client import Client
 from tests.server import graphs
 from tests.server.mock_hub import mock_hub
-from tests.server_process import serve
+from tests.server_process import HTTP, serve
 from tests.text import tiny
 
 
@@ -23,10 +23,10 @@ def text_server(tmp_path_factory, hub_files):
     labels = {"id2label": dict(enumerate(tiny.LABELS)), "max_position_embeddings": tiny.POSITIONS}
     tiny.write(folder / "classifier", tiny.scorer(3), {"config.json": labels})
     graphs.save(graphs.scale(2), folder / "double.onnx")
-    limits = ["--max-texts", 300, "--max-text-bytes", "100kB", "--max-text-json-bytes", "1MB", "--max-queue", 16]
+    flags = [*HTTP, "--max-texts", 300, "--max-text-bytes", "100kB", "--max-text-json-bytes", "1MB", "--max-queue", 16]
     with (
         mock_hub(hub_files, tmp_path_factory.mktemp("hub")) as env,
-        serve(folder, *limits, "--allow-hub", "--allow-folder", tmp_path_factory.getbasetemp(), env=env) as running,
+        serve(folder, *flags, "--allow-hub", "--allow-folder", tmp_path_factory.getbasetemp(), env=env) as running,
     ):
         yield running
         assert "Traceback" not in running.log()

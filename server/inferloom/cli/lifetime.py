@@ -1,5 +1,7 @@
 """A server process from start to stop: listen, load the operator's sources, serve until a signal, drain."""
 
+from __future__ import annotations
+
 import asyncio
 import gc
 import logging
@@ -11,16 +13,13 @@ from contextlib import AsyncExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import uvloop
 
 from inferloom.budget import LEDGER
 from inferloom.cli import logs, terminal
 from inferloom.errors import DeviceError, UnavailableError
-from inferloom.http.open_routes import open_routes
-from inferloom.http.openapi import with_description
-from inferloom.http.server import HttpListener, HttpServer
-from inferloom.http.text_routes import text_routes
 from inferloom.rpc.handlers import InferenceHandlers
 from inferloom.rpc.inference import InferenceService
 from inferloom.rpc.network import NetworkService
@@ -42,6 +41,9 @@ from inferloom.serving.sources import Place
 from inferloom.serving.upload_store import UploadStore
 from inferloom.serving.uploads import Uploads
 from inferloom.symbol.handles import HandleLimits
+
+if TYPE_CHECKING:
+    from inferloom.http.server import HttpListener, HttpServer
 
 _log = logging.getLogger(__name__)
 # After a device fails, long enough for probes to see it. Then the process ends, since Compose restarts only on that.
@@ -174,8 +176,13 @@ def _assemble(
         ),
         RegistryService(repository, settings.access),
     ]
-    routes = [*text_routes(inference, repository, settings.access), *open_routes(open_service, inference)]
-    http = HttpServer(settings.http, with_description(routes), admission) if settings.http else None
+    http = None
+    if settings.http:
+        # aiohttp is slow to import.
+        from inferloom.http.paths import all_routes
+        from inferloom.http.server import HttpServer
+
+        http = HttpServer(settings.http, all_routes(inference, repository, settings.access, open_service), admission)
     return Server(services, settings.requests.max_message_bytes, stopping), http
 
 

@@ -222,9 +222,6 @@ def serve(
     admin_token = read_token(allowed.admin_token_file, ADMIN_TOKEN_VARIABLE)
 
     from inferloom.cli import lifetime
-    from inferloom.http.browsers import Browsers
-    from inferloom.http.exchange import HttpLimits
-    from inferloom.http.server import HttpListener, read_tls
     from inferloom.plugins import registry
     from inferloom.rpc.server import Listener, read_credentials, resolve_host
     from inferloom.runtime import Options
@@ -243,6 +240,10 @@ def serve(
     )
     is_asked_for, http = listening.http_port is not None, None
     if not listening.no_http and (is_asked_for or not listener.unix_socket):
+        from inferloom.http.browsers import Browsers
+        from inferloom.http.exchange import HttpLimits
+        from inferloom.http.server import HttpListener, read_tls
+
         http = HttpListener(
             listener.host,
             _HTTP_PORT if listening.http_port is None else listening.http_port,
