@@ -2,7 +2,7 @@
 
 for each block of one head's queries            bands of queries are shared out between tasks
     for each block of keys that some of them see
-        pack the keys, transposed, and the values
+        pack the keys, transposed, and the values unless they lie one after another already
         for each band of queries that sees some of those
             scores = queries . keys, scaled and masked
             weights = exp(scores - the row's largest score so far)
@@ -28,10 +28,12 @@ from inferloom.backends.lowering.binding import Address
 from inferloom.backends.lowering.launches import Attention, Launch
 from inferloom.backends.lowering.terms import FLOAT32, INDEX, Load, load
 from inferloom.graph import sizes
+from inferloom.ops.caches import PAGE_TOKENS
 
 _QUERIES, _KEYS, _BAND = 384, 256, 16
 # A band's rows of scores lie this far apart, so that they do not meet in the same sets of the cache.
 _SCORE_STEP = _KEYS + 16
+_KEYS_AHEAD = 16
 # What a score costs beyond its two products, as multiply-adds.
 _SOFTMAX_WORK = 32
 
@@ -62,6 +64,8 @@ class _Attention(Generator):
         self._depth, self._width = (
             divide_up(each, self._lanes) * self._lanes for each in (self._steps, self._channels)
         )
+        is_plain = self._core.v.buffer.dtype == FLOAT32 and self._channels == self._width
+        self._packs_values = not (is_plain and self._is_dense(self._core.v, self._channels))
         self._keys, self._values = (
             self.scratch(_KEYS * self._depth, FLOAT32),
             self.scratch(_KEYS * self._width, FLOAT32),
@@ -105,7 +109,7 @@ class _Attention(Generator):
         for first_key in code.range(low - low % _KEYS, high, _KEYS):
             length = code.minimum(high - first_key, _KEYS)
             self._pack_keys(head, first_key, length)
-            for key in code.range(0, length):
+            for key in code.range(0, length) if self._packs_values else ():
                 values = self._values.at(key * self._width, F32)
                 self._copy(head.at({core.key: first_key + key}), core.v, self._channels, False, values)
             for row in code.range(0, count, _BAND):
@@ -116,7 +120,7 @@ class _Attention(Generator):
                 with code.when(seen > 0):
                     self._score(request, row, height, seen)
                     self._weigh(head, start, row, height, first_key, seen)
-                    self._gather(request, row, height, seen, first_key > 0)
+                    self._gather(request, head, row, height, first_key, seen)
 
         channel, destination = self._query + 1, load(self._launch.target)
         for row in code.range(0, count):
@@ -144,12 +148,19 @@ class _Attention(Generator):
             self._sums.at(index, F32).store(code.value(0, self._vector))
         return low.value, high.value
 
+    def _is_dense(self, rows: Load, width: int) -> bool:
+        """Whether each key's row follows the last one's, as in a cache. In pages it does up to the end of each."""
+        return rows.shift is not None or rows.strides.get(self._core.key) == width
+
     def _read(self, row: Value, access: Load, piece: Place, in_words: bool) -> Value:
-        """One vector of a row. The same part of the next head usually follows the row, and is sent for."""
+        """One vector of a row. What is sent for is the same part of a later key, or else of the next head."""
         dtype = FLOAT32 if in_words else access.buffer.dtype
         stored = stored_type(dtype).by(self._lanes)
-        address = row.at(piece.position[-1], stored)
-        address.at(max(self._core.depth * access.buffer.dtype.itemsize, LINE_BYTES), BYTE).prefetch(2)
+        address, rows = (
+            row.at(piece.position[-1], stored),
+            _KEYS_AHEAD if self._is_dense(access, self._core.depth) else 1,
+        )
+        address.at(rows * max(self._core.depth * access.buffer.dtype.itemsize, LINE_BYTES), BYTE).prefetch(2)
         return unpacked(address.load(stored, piece.mask), dtype)
 
     def _copy(self, place: Place, access: Load, count: int, in_words: bool, destination: Value) -> None:
@@ -163,6 +174,10 @@ class _Attention(Generator):
         for key in code.range(0, length, lanes):
             keys = (first + code.minimum(key + lane, length - 1) for lane in range(lanes))
             rows = [_row(head.at({core.key: each}), core.k) for each in keys]
+            if not self._packs_values:
+                values = _row(head.at({core.key: first + key}), core.v)
+                for line in code.range(0, lanes * self._channels * FLOAT32.itemsize, LINE_BYTES):
+                    values.at(line, BYTE).prefetch(2)
             column = self._keys.at((key - key % widest) * self._depth + key % widest, F32)
             for piece in head.vectors(-1, 0, self._steps, self._steps):
                 square = [self._read(row, core.k, piece, self._in_words) for row in rows]
@@ -230,15 +245,20 @@ class _Attention(Generator):
             ]
         return rows[0]
 
-    def _gather(self, request: Request, row: Value, height: Value, length: Value, resumes: Value) -> None:
-        tiles, width, step = self._tiles, self._width, self._tiles.panel_width(self._channels)
-        for channel in self.code.range(0, width, step):
-            values, vectors = self._values.at(channel, F32), self.code.minimum(width - channel, step) // self._lanes
-            for first, rows in row_tiles(tiles, height):
-                sums = self._sums.at((row + first) * width + channel, F32)
-                a = (self._score_rows.at(first), 1, 1, 0, length)
-                operands = Operands(*a, values, width, sums, width, resumes.to(I64), values, 0)
-                tiles.call(request.pointer(self._table(tiles)), rows, vectors, operands)
+    def _gather(
+        self, request: Request, head: Place, row: Value, height: Value, first_key: Value, length: Value
+    ) -> None:
+        code, core, tiles, width = self.code, self._core, self._tiles, self._width
+        step, run = tiles.panel_width(self._channels), _KEYS if self._packs_values or not core.v.shift else PAGE_TOKENS
+        for key in code.range(0, length, run):
+            start = self._values if self._packs_values else _row(head.at({core.key: first_key + key}), core.v)
+            for channel in code.range(0, width, step):
+                values, vectors = start.at(channel, F32), code.minimum(width - channel, step) // self._lanes
+                for first, rows in row_tiles(tiles, height):
+                    sums, resumes = self._sums.at((row + first) * width + channel, F32), (first_key + key > 0).to(I64)
+                    a = (self._score_rows.at(first), 1, 1, key, code.minimum(length - key, run))
+                    operands = Operands(*a, values, width, sums, width, resumes, values, 0)
+                    tiles.call(request.pointer(self._table(tiles)), rows, vectors, operands)
 
 
 def _row(place: Place, access: Load) -> Value:
