@@ -139,7 +139,14 @@ def test_ngrams(mode, least, most, skips):
         ngram_indexes=random.permutation(7).tolist(),
         weights=random.random(7).tolist(),
     )
-    check(model, [{"x": random.integers(0, 4, shape)} for shape in ((7, 33), (1, 1), (9, 2), (2, 0))])
+    check(model, [{"x": random.integers(0, 4, shape)} for shape in ((7, 33), (21, 501), (1, 1), (9, 2), (2, 0))])
+
+
+def test_ngrams_of_a_large_vocabulary():
+    pairs = np.arange(2000).reshape(-1, 2)
+    counting = {"mode": "TF", "min_gram_length": 2, "max_gram_length": 2, "max_skip_count": 0, "ngram_counts": [0, 0]}
+    model = layer("TfIdfVectorizer", "int64[n]", pool_int64s=pairs.ravel(), ngram_indexes=range(1000), **counting)
+    check(model, [{"x": np.int64([1998, 1999, 1999, 4, 5, 6, 7, 9, 4, 5, 2000, 0])}])
 
 
 def pipeline(vectoriser, **options):

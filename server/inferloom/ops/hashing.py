@@ -1,7 +1,6 @@
 """The 32-bit MurmurHash3 of each element's bytes, which scikit-learn's FeatureHasher uses."""
 
 import struct
-from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -33,17 +32,16 @@ def _murmur(words: Iterable[Any], length: int, state: Any) -> Any:
 
 def _hashes(call: Call, x: np.ndarray) -> np.ndarray:
     flat, seed = x.ravel(), call["seed"] & _WORD
-    keys = [text.encode() for text in flat.tolist()] if x.dtype.hasobject else flat.view(f"V{x.itemsize}").tolist()
-    hashes, by_length = np.empty(x.size, np.uint32), defaultdict(list)
-    for place, key in enumerate(keys):
-        by_length[len(key)].append(place)
-    for length, places in by_length.items():
+    keys = [*map(str.encode, flat.tolist())] if x.dtype.hasobject else flat.view(f"V{x.itemsize}").tolist()
+    hashes, lengths = np.empty(x.size, np.uint32), np.fromiter(map(len, keys), np.int64, x.size)
+    for length in set(lengths.tolist()):
+        places = (lengths == length).nonzero()[0]
         filler, count = bytes(-length % 4), -(-length // 4)
         if len(places) < _MANY:
-            for place in places:
+            for place in places.tolist():
                 hashes[place] = _murmur(struct.unpack(f"<{count}I", keys[place] + filler), length, seed)
         else:
-            words = np.frombuffer(filler.join([keys[place] for place in places]) + filler, "<u4")
+            words = np.frombuffer(filler.join(map(keys.__getitem__, places.tolist())) + filler, "<u4")
             hashes[places] = _murmur(words.reshape(len(places), count).T, length, seed)
     return hashes.view(_type(call)).reshape(x.shape)
 

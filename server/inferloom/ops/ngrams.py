@@ -12,8 +12,9 @@ from inferloom.graph.sizes import Shape
 from inferloom.ops.base import INTERNAL, Call, Tensor, define
 from inferloom.ops.tokens import cutter
 
-# Of the arrays that counting makes on the way.
-_BYTES_PER_TOKEN = 64
+# The arrays that counting makes on the way then stay in the cache.
+_TOKENS_AT_ONCE, _BYTES_PER_TOKEN = 8192, 64
+_LARGEST_INDEX = 2**19
 
 
 class _Layout(NamedTuple):
@@ -50,6 +51,16 @@ class _Trie(NamedTuple):
     keys: list[np.ndarray]
     # For each length from 1 on: which n-gram of the pool is at each place, or -1 if that is only a prefix.
     grams: list[np.ndarray]
+    # Beside `keys`, where there are few enough that are possible, as with letters: the place of each, or 0.
+    indexes: list[np.ndarray | None]
+
+
+def _index(keys: np.ndarray, possible: int) -> np.ndarray | None:
+    if possible > _LARGEST_INDEX:
+        return None
+    index = np.zeros(possible, np.int64)
+    index[keys] = np.arange(len(keys))
+    return index
 
 
 def _trie(call: Call) -> _Trie:
@@ -61,11 +72,12 @@ def _trie(call: Call) -> _Trie:
         own, indexes = np.split(indexes, [(stop - start) // n])
         if len(own) and call["min_gram_length"] <= n <= call["max_gram_length"]:
             counted[n] = pool[start:stop].reshape(-1, n), own
-    trie, places = _Trie(numbers, [], []), {n: grams[:, 0] for n, (grams, _) in counted.items()}
+    trie, places = _Trie(numbers, [], [], []), {n: grams[:, 0] for n, (grams, _) in counted.items()}
     for length in range(1, max(counted, default=1) + 1):
         if length > 1:
             keys = {n: places[n] * (len(numbers) + 1) + counted[n][0][:, length - 1] for n in counted if n >= length}
             trie.keys.append(np.unique(np.concatenate(list(keys.values()))))
+            trie.indexes.append(_index(trie.keys[-1], len(trie.grams[-1]) * (len(numbers) + 1)))
             places = {n: trie.keys[-1].searchsorted(each) for n, each in keys.items()}
         trie.grams.append(np.full(len(trie.keys[-1]) if trie.keys else len(numbers) + 1, -1))
         if length in counted:
@@ -80,35 +92,38 @@ def _occurrences(call: Call, tokens: np.ndarray, rows: np.ndarray, longest: int)
     for step in range(1, min(call["max_skip_count"] + 2, longest if trie.keys else 0)):
         ends = tokens.nonzero()[0]
         places = tokens[ends]
-        for keys, grams in zip(trie.keys, trie.grams[1:], strict=True):
+        for keys, index, grams in zip(trie.keys, trie.indexes, trie.grams[1:], strict=True):
             row, ends = rows[ends], ends + step
             wanted = places * (len(trie.numbers) + 1) + tokens.take(ends, mode="clip")
-            places = keys.searchsorted(wanted)
+            places = keys.searchsorted(wanted) if index is None else index[wanted]
             is_found = (keys.take(places, mode="clip") == wanted) & (rows.take(ends, mode="clip") == row)
             ends, places = ends[is_found], places[is_found]
             yield row[is_found], grams[places]
 
 
-def _count(call: Call, lines: Iterable[list[Any]]) -> np.ndarray:
+def _count(call: Call, lines: Iterable[list[Any]], count: int) -> np.ndarray:
+    counts, waiting, tokens = np.zeros((count, call.prepared(_layout).width), np.float32), [], 0
+    for done, line in enumerate(lines, 1):
+        waiting.append(line)
+        if (tokens := tokens + len(line)) >= _TOKENS_AT_ONCE or done == count:
+            call.reserve(tokens * _BYTES_PER_TOKEN)
+            _add(call, waiting, counts[done - len(waiting) : done].ravel())
+            waiting, tokens = [], 0
+    return counts
+
+
+def _add(call: Call, lines: list[list[Any]], counts: np.ndarray) -> None:
     (width, _, columns, weights), number_of = call.prepared(_layout), call.prepared(_trie).numbers.get
-    numbers: list[int] = []
-    lengths, zeros = [], itertools.repeat(0)
-    for line in lines:
-        numbers += map(number_of, line, zeros)
-        lengths.append(len(line))
-        call.reserve(len(numbers) * _BYTES_PER_TOKEN)
     # An n-gram that would run past the end meets one more token, which is unknown.
-    numbers.append(0)
-    tokens, rows = np.fromiter(numbers, np.int64, len(numbers)), np.arange(len(lengths) + 1).repeat([*lengths, 1])
-    counts = np.zeros((len(lengths), width), np.float32)
-    for found, grams in _occurrences(call, tokens, rows, max(lengths, default=0)):
+    lengths, numbers = [*map(len, lines), 1], map(number_of, itertools.chain(*lines, [None]), itertools.repeat(0))
+    tokens, rows = np.fromiter(numbers, np.int64, sum(lengths)), np.arange(len(lengths)).repeat(lengths)
+    for found, grams in _occurrences(call, tokens, rows, max(lengths)):
         found, grams = found[is_counted := grams >= 0], grams[is_counted]
         places, amounts = found * width + columns[grams], np.float32(1) if weights is None else weights[grams]
         if call["mode"] == "IDF":
-            counts.ravel()[places] = amounts
+            counts[places] = amounts
         else:
-            np.add.at(counts.ravel(), places, amounts)
-    return counts
+            np.add.at(counts, places, amounts)
 
 
 def _counts_shape(call: Call, x: Tensor) -> Shape:
@@ -118,14 +133,16 @@ def _counts_shape(call: Call, x: Tensor) -> Shape:
 
 
 def _count_tokens(call: Call, x: np.ndarray) -> np.ndarray:
-    return _count(call, map(np.ndarray.tolist, np.atleast_2d(x))).reshape(*x.shape[:-1], call.prepared(_layout).width)
+    rows = np.atleast_2d(x)
+    counts = _count(call, map(np.ndarray.tolist, rows), len(rows))
+    return counts if x.ndim == 2 else counts[0]
 
 
 define("TfIdfVectorizer", _count_tokens, _counts_shape)
 # It has the attributes of a Tokenizer too, and each element of its input is a row.
 define(
     f"{INTERNAL}.CountNgrams",
-    lambda call, x: _count(call, map(call.prepared(cutter), x.ravel().tolist())),
+    lambda call, x: _count(call, map(call.prepared(cutter), x.ravel().tolist()), x.size),
     lambda call, x: (sizes.product(x.shape), call.prepared(_layout).width),
     facts=lambda call, x: [Fact(np.dtype(np.float32), (sizes.symbol(), sizes.symbol()))],
 )

@@ -24,8 +24,8 @@ from inferloom.ops.base import INTERNAL
 from inferloom.ops.lookups import FIND, NOT_A_CATEGORY, NOT_IN_ROW
 from inferloom.ops.support_vectors import COUPLING_ROUNDS, COUPLING_TOLERANCE
 
-# Fewer features than this do not fill a vector, so points are taken abreast instead.
-_FEW_FEATURES = 10
+# Up to so many features, the lanes of a vector are points. Beyond, they are features, and are summed at the end.
+_FEW_FEATURES = 64
 
 
 @lowers(Kind.HEAVY, FIND)
@@ -48,8 +48,8 @@ def _find(site: Site) -> Formula:
 def _distances(site: Site) -> View:
     """What follows is not its epilogue, since that would be computed one element at a time."""
     x, points = site.view(0), site.view(1)
-    if sizes.typical(x.shape[1]) < _FEW_FEATURES:
-        points = site.arranged(points, (1, 0))
+    if sizes.typical(x.shape[1]) <= _FEW_FEATURES and x.shape[0] != 1:
+        x, points = site.arranged(x, (1, 0)), site.arranged(points, (1, 0))
     difference = load(x, [0, 2]) - load(points, [1, 2])
     squares = Reduce("add", 0, {2: x.shape[1]}, difference * difference)
     return site.store(View.dense(site.dtype, site.shape), squares, "SquaredDistances")
