@@ -68,6 +68,11 @@ def test_missing_values_are_one_unique_value():
     assert network.run({"x": [[np.nan, 1], [0, 2], [np.nan, 1]]})["first"].tolist() == [1, 0]
 
 
+def test_broadcasting_along_an_axis_before_operator_set_7():
+    model = build("y = Add<broadcast=1, axis=0>(a, b)", {"a": "float[2,2]", "b": "float[2]"}, opset=6)
+    assert inferloom.load(model).run({"a": np.zeros((2, 2)), "b": [1, 2]})["y"].tolist() == [[1, 1], [2, 2]]
+
+
 def test_a_function_may_import_another_operator_set_if_that_changes_nothing():
     def calling(version):
         main = "g (float[2,3,4] x) => (float[2,3,4] y) { y = inferloom.f(x) }"

@@ -100,7 +100,13 @@ def implementation(node: ir.Node, inputs: Sequence[Fact | None]) -> Callable[...
     except Exception as error:  # It reports a missing operator with several unrelated types.
         raise NotImplementedError(_brief(error)) from None
 
+    # Before operator set 7, a second operand could be lined up with any axis of the first. The evaluator ignores that.
+    axis = node.attributes.get_int("axis") if not node.domain and node.attributes.get_int("broadcast") else None
+
     def compute(*arrays: Any) -> list[Any]:
+        if axis is not None:
+            a, b = arrays
+            arrays = a, b.reshape(b.shape + (1,) * (a.ndim - b.ndim - axis % max(a.ndim, 1)))
         results = iter(evaluator.run(None, {name: array for name, array in zip(names, arrays, strict=True) if name}))
         return [_as_ours(next(results)) if name else None for name in outputs]
 
