@@ -31,6 +31,8 @@ SECTIONS = {
     "idle": scaling.IDLE,
     "variety": variety.SECTION,
     "files": files.SECTION,
+    "optimised": files.OPTIMISED,
+    "packed": files.PACKED,
     "gradient": gradient.SECTION,
     "symbols": symbols.SECTION,
     "served": served.SECTION,
