@@ -6,7 +6,7 @@ server and may change.
 
 from typing import TYPE_CHECKING
 
-from inferloom_client._results import InferResult, ModelInfo
+from inferloom_client._results import InferResult, ModelInfo, Piece, TokenLogprob
 from inferloom_client.descriptors import Description, IOMode, MemoryPlacement, TensorDescriptor
 
 if TYPE_CHECKING:
@@ -22,7 +22,9 @@ __all__ = [
     "InferloomError",
     "MemoryPlacement",
     "ModelInfo",
+    "Piece",
     "TensorDescriptor",
+    "TokenLogprob",
 ]
 
 

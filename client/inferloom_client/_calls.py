@@ -116,6 +116,7 @@ class Calls:
                 info.loaded,
                 info.task or None,
                 info.no_task_reason or None,
+                info.slow_reason or None,
             )
             for info in reply.models
         ]

@@ -7,6 +7,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import grpc
 
+from inferloom_client import _generation
 from inferloom_client._calls import Calls
 from inferloom_client._connection import TLS, Connection
 from inferloom_client._drivers import AsyncDriver, BlockingDriver
@@ -16,7 +17,7 @@ from inferloom_client._network import RemoteNetwork
 from inferloom_client._pipeline import Pipeline, SequenceMarks
 from inferloom_client._registry import RemoteRegistry
 from inferloom_client._results import InferResult
-from inferloom_client._steps import Call
+from inferloom_client._steps import Call, Rpc
 from inferloom_client._workspace import Workspace
 
 _Arguments = ParamSpec("_Arguments")
@@ -40,6 +41,16 @@ def _awaitable(
     @wraps(define)
     async def method(self: "AsyncClient", /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         return await AsyncDriver(self._connection).run(define(self._calls, *args, **kwargs))
+
+    return method
+
+
+def _streaming(
+    define: Callable[Concatenate[Any, _Arguments], Rpc], read: Callable[[Connection, Rpc], _Result]
+) -> Callable[Concatenate["_Base", _Arguments], _Result]:
+    @wraps(define)
+    def method(self: "_Base", /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        return read(self._connection, define(self, *args, **kwargs))
 
     return method
 
@@ -79,6 +90,7 @@ class Client(_Base):
     embed = _blocking(Calls.embed)
     rerank = _blocking(Calls.rerank)
     classify = _blocking(Calls.classify)
+    generate = _streaming(_generation.generate, _generation.pieces)
 
     def network(self, model: str, *, version: int | None = None, timeout: float | None = 300) -> RemoteNetwork:
         """A model's layers, weights and sessions, as `inferloom.load` gives them. Needs the manage scope.
@@ -146,6 +158,7 @@ class AsyncClient(_Base):
     embed = _awaitable(Calls.embed)
     rerank = _awaitable(Calls.rerank)
     classify = _awaitable(Calls.classify)
+    generate = _streaming(_generation.generate, _generation.pieces_async)
 
     async def infer_stream(
         self,

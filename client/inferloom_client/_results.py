@@ -13,7 +13,8 @@ class ModelInfo:
     """One version of a model that is being served, and how many steps of its plan each back end runs.
 
     One that is not `loaded` will be when it is next used, and has no steps and no task until then. `task` is
-    "embed", "rerank" or "classify". For a model that takes no text it is None, and `no_task_reason` says why.
+    "embed", "rerank", "classify" or "generate". For a model that takes no text it is None, and `no_task_reason` says
+    why. `slow_reason` says why a model generates slowly, if it does.
     """
 
     name: str
@@ -22,6 +23,34 @@ class ModelInfo:
     loaded: bool = True
     task: str | None = field(default=None, compare=False)
     no_task_reason: str | None = field(default=None, compare=False)
+    slow_reason: str | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprob:
+    """How likely the network found a token, before any penalty or temperature, and the `likeliest` at its place."""
+
+    token_id: int
+    text: str
+    logprob: float
+    likeliest: list["TokenLogprob"]
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """The tokens that were generated since the piece before, and the text that they complete.
+
+    Only the last has a `finish_reason`, "stop" or "length", and counts other than 0. `cached_tokens` are those of the
+    prompt that were found in the KV cache.
+    """
+
+    text: str
+    token_ids: list[int]
+    finish_reason: str | None
+    logprobs: list[TokenLogprob]
+    prompt_tokens: int
+    cached_tokens: int
+    generated_tokens: int
 
 
 class InferResult(Mapping[str, np.ndarray]):

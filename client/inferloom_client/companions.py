@@ -9,14 +9,14 @@ from pathlib import Path, PurePath
 from typing import TypeVar
 
 TOKENIZER = "tokenizer.json"
+# With none of these, a file such as config.json is not taken to be the model's.
+KEY_FILES = (TOKENIZER, "generation_config.json", "genai_config.json")
 
 _NAMES = (
-    TOKENIZER,
+    *KEY_FILES,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "config.json",
-    "generation_config.json",
-    "genai_config.json",
     "chat_template.jinja",
     "chat_template.json",
     "modules.json",
@@ -42,9 +42,9 @@ def is_companion(name: str) -> bool:
 
 
 def find_companions(model_file: Path) -> dict[str, Path]:
-    """By their paths from their folders. A model with no tokeniser has none."""
+    """By their paths from their folders. A model with none of KEY_FILES has none."""
     folders = folders_of(model_file)
-    if not any(os.path.isfile(folder / TOKENIZER) for folder in folders):
+    if not any(os.path.isfile(folder / name) for folder in folders for name in KEY_FILES):
         return {}
     return {
         name: file

@@ -60,6 +60,7 @@ class Description:
     outputs: list[TensorDescriptor]
     task: str | None = field(default=None, compare=False)
     no_task_reason: str | None = field(default=None, compare=False)
+    slow_reason: str | None = field(default=None, compare=False)
 
 
 class _Format(NamedTuple):

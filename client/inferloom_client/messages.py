@@ -78,4 +78,5 @@ def write_description(model: inference_pb2.ModelInfo, description: Description) 
 
 def read_description(message: inference_pb2.ModelDescription) -> Description:
     inputs, outputs = (list(map(read_descriptor, each)) for each in (message.inputs, message.outputs))
-    return Description(inputs, outputs, message.model.task or None, message.model.no_task_reason or None)
+    model = message.model
+    return Description(inputs, outputs, model.task or None, model.no_task_reason or None, model.slow_reason or None)

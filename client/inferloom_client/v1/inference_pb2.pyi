@@ -51,6 +51,7 @@ class ModelInfo(_message.Message):
     LOADED_FIELD_NUMBER: _builtins.int
     TASK_FIELD_NUMBER: _builtins.int
     NO_TASK_REASON_FIELD_NUMBER: _builtins.int
+    SLOW_REASON_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     version: _builtins.int
     loaded: _builtins.bool
@@ -58,10 +59,12 @@ class ModelInfo(_message.Message):
     no steps and no task.
     """
     task: _builtins.str
-    """The call of TextService that it answers: "embed", "rerank" or "classify".
-    Empty if it takes no text, and `no_task_reason` then says why.
+    """The call of TextService that it answers: "embed", "rerank", "classify" or
+    "generate". Empty if it takes no text, and `no_task_reason` then says why.
     """
     no_task_reason: _builtins.str
+    slow_reason: _builtins.str
+    """Why it generates slowly, if it does."""
     @_builtins.property
     def steps_by_backend(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """How many steps of the compiled plan each back end runs."""
@@ -75,10 +78,11 @@ class ModelInfo(_message.Message):
         loaded: _builtins.bool = ...,
         task: _builtins.str = ...,
         no_task_reason: _builtins.str = ...,
+        slow_reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["loaded", b"loaded", "name", b"name", "no_task_reason", b"no_task_reason", "steps_by_backend", b"steps_by_backend", "task", b"task", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["loaded", b"loaded", "name", b"name", "no_task_reason", b"no_task_reason", "slow_reason", b"slow_reason", "steps_by_backend", b"steps_by_backend", "task", b"task", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -57,6 +57,11 @@ class TextServiceStub(object):
                 request_serializer=inferloom_dot_v1_dot_text__pb2.ClassifyRequest.SerializeToString,
                 response_deserializer=inferloom_dot_v1_dot_text__pb2.ClassifyResponse.FromString,
                 _registered_method=True)
+        self.Generate = channel.unary_stream(
+                '/inferloom.v1.TextService/Generate',
+                request_serializer=inferloom_dot_v1_dot_text__pb2.GenerateRequest.SerializeToString,
+                response_deserializer=inferloom_dot_v1_dot_text__pb2.GenerateResponse.FromString,
+                _registered_method=True)
 
 
 class TextServiceServicer(object):
@@ -91,6 +96,14 @@ class TextServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Generate(self, request, context):
+        """Continues a prompt or answers a chat, in pieces as the tokens are made.
+        Cancelling the call stops the work. The tokens do not depend on other calls.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TextServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -108,6 +121,11 @@ def add_TextServiceServicer_to_server(servicer, server):
                     servicer.Classify,
                     request_deserializer=inferloom_dot_v1_dot_text__pb2.ClassifyRequest.FromString,
                     response_serializer=inferloom_dot_v1_dot_text__pb2.ClassifyResponse.SerializeToString,
+            ),
+            'Generate': grpc.unary_stream_rpc_method_handler(
+                    servicer.Generate,
+                    request_deserializer=inferloom_dot_v1_dot_text__pb2.GenerateRequest.FromString,
+                    response_serializer=inferloom_dot_v1_dot_text__pb2.GenerateResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -199,6 +217,33 @@ class TextService(object):
             '/inferloom.v1.TextService/Classify',
             inferloom_dot_v1_dot_text__pb2.ClassifyRequest.SerializeToString,
             inferloom_dot_v1_dot_text__pb2.ClassifyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Generate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/inferloom.v1.TextService/Generate',
+            inferloom_dot_v1_dot_text__pb2.GenerateRequest.SerializeToString,
+            inferloom_dot_v1_dot_text__pb2.GenerateResponse.FromString,
             options,
             channel_credentials,
             insecure,

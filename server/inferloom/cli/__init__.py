@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from inferloom.cli import bench, build, doctor, flags, infer, models, profile, serve, text
+from inferloom.cli import bench, build, chat, doctor, flags, infer, models, profile, serve, text
 from inferloom.errors import Error
 from inferloom_client import InferloomError
 
@@ -27,6 +27,7 @@ for name, command in {
     "infer": infer.infer,
     "embed": text.embed,
     "rerank": text.rerank,
+    "chat": chat.chat,
     "profile": profile.profile,
     "bench": bench.bench,
     "build": build.build,

@@ -38,7 +38,7 @@ def load(
         print(f"Loaded {name}")
         _print_description(description)
         if description.task:
-            print(f"Task: {description.task}")
+            print(f"Task: {_task(description)}")
 
 
 def unload(
@@ -140,10 +140,13 @@ def _description_json(description: Description) -> dict[str, object]:
         "outputs": list(map(spell, description.outputs)),
         "task": description.task,
         "no_task_reason": description.no_task_reason,
+        "slow_reason": description.slow_reason,
     }
 
 
 def _task(model: ModelInfo | Description) -> str:
+    if model.slow_reason:
+        return f"{model.task}, slowly, since {model.slow_reason}"
     return model.task or (f"none, since {model.no_task_reason}" if model.no_task_reason else "not known")
 
 

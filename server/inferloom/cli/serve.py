@@ -128,7 +128,7 @@ class WireLimits:
         int | None,
         size_flag(
             "--memory-budget",
-            "The total for requests, unsent replies, kept arenas and state. By default half of the memory allowed.",
+            "The total for requests, replies, kept arenas, state and KV caches. By default half of the memory allowed.",
         ),
     ] = None
     max_upload_bytes: Annotated[int, size_flag("--max-upload-bytes", "The largest upload.")] = 16 << 30
@@ -162,6 +162,15 @@ class TextLimits:
     max_text_bytes: Annotated[int, size_flag("--max-text-bytes", "The longest text, before it is truncated.")] = (
         TextSettings.max_text_bytes
     )
+    max_generations: Annotated[
+        int, flag("--max-generations", "The most texts that one model generates at once. Others wait.", min=1)
+    ] = TextSettings.max_generations
+    token_budget: Annotated[
+        int, flag("--token-budget", "The tokens in a step of generation, while a stream waits for its next.", min=1)
+    ] = TextSettings.token_budget
+    max_cache_tokens: Annotated[
+        int, flag("--max-cache-tokens", "The size of one model's KV cache. 0 leaves it to the memory budget.", min=0)
+    ] = TextSettings.max_cache_tokens
 
 
 @dataclass(frozen=True)

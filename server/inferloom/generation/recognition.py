@@ -20,6 +20,15 @@ _PROBE = (7, 2, 5, 3, 6)
 _TOLERANCE = 0.05
 
 
+def is_decoder(engine: Engine) -> bool:
+    """Whether it has the tensors of one."""
+    try:
+        Roles(engine.describe())
+    except NotADecoderError:
+        return False
+    return True
+
+
 def find_decoder(engine: Engine, progress: Progress) -> Decoder:
     """Blocks. Raises NotADecoderError with the reason."""
     roles = Roles(engine.describe())

@@ -2,8 +2,8 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -12,7 +12,7 @@ from aiohttp.http import HttpProcessingError
 
 from inferloom.errors import InvalidArgumentError, ResourceExhaustedError
 from inferloom.http.failures import SlowBodyError
-from inferloom.http.routes import Reply
+from inferloom.http.routes import EVENTS, Reply
 from inferloom.serving.access import read_bearer
 from inferloom.serving.admission import Admission
 from inferloom.serving.json_text import decode_json, to_text
@@ -26,6 +26,8 @@ THREADED_BYTES = 64 << 10
 
 # A client that keeps this up is never timed out.
 _SLOWEST_BYTES_A_SECOND = 16 << 10
+# Asks caches and proxies to pass each event on at once.
+_UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 _Result = TypeVar("_Result")
 
@@ -44,7 +46,10 @@ class Exchange(Caller):
 
     deadline = math.inf
     parameters: Mapping[str, str] = {}
+    # Sent with whatever the reply is.
+    reply_headers: Mapping[str, str] = {}
     _claim: Claim | None = None
+    _events: web.StreamResponse | None = None
 
     def __init__(self, request: web.BaseRequest, admission: Admission, limits: HttpLimits) -> None:
         self._request, self._admission, self.limits = request, admission, limits
@@ -81,23 +86,34 @@ class Exchange(Caller):
         if size > (most := getattr(self.limits, limit)):
             raise ResourceExhaustedError(f"the JSON is {size} bytes, and --{limit.replace('_', '-')} is {most}")
 
-    async def send(self, reply: Reply, headers: Mapping[str, str], is_last: bool) -> web.StreamResponse:
+    async def send_early(self, reply: bytes) -> None:
+        """Server-sent events. The status goes with the first, so a failure before then has its own."""
+        try:
+            with self._patience(len(reply)):
+                if self._events is None:
+                    headers = {"Content-Type": EVENTS, **_UNBUFFERED, **self.reply_headers}
+                    self._events = web.StreamResponse(headers=headers)
+                    await self._events.prepare(self._request)
+                await self._events.write(reply)
+        except ConnectionError:
+            raise asyncio.CancelledError from None
+
+    async def send(self, reply: Reply, is_last: bool) -> web.StreamResponse:
         """Returns once the system has taken all of it, or its client has gone."""
         request = self._request
-        headers = {"Content-Type": reply.content_type, **reply.headers, **headers}
+        if self._events is not None:
+            if is_last:
+                self._events.force_close()
+            with suppress(ConnectionError), self._patience(len(reply.body)):
+                await self._events.write_eof(reply.body if reply.content_type == EVENTS else event(reply.body))
+            return self._events
+        headers = {"Content-Type": reply.content_type, **reply.headers, **self.reply_headers}
         response = web.Response(body=reply.body, status=reply.status, headers=headers)
         if is_last or not request.content.is_eof():
             response.force_close()
-        if (transport := request.transport) is None:
-            return response
-        seconds = self.limits.http_idle_timeout + len(reply.body) / _SLOWEST_BYTES_A_SECOND
-        timer = asyncio.get_running_loop().call_later(seconds, transport.abort)
-        try:
-            with suppress(ConnectionError):
-                await response.prepare(request)
-                await response.write_eof()
-        finally:
-            timer.cancel()
+        with suppress(ConnectionError), self._patience(len(reply.body)):
+            await response.prepare(request)
+            await response.write_eof()
         # The library keeps its last response while the connection is idle.
         response.body = None
         return response
@@ -105,6 +121,18 @@ class Exchange(Caller):
     def close(self) -> None:
         if self._claim:
             self._claim.release()
+
+    @contextmanager
+    def _patience(self, size: int) -> Iterator[None]:
+        """Cuts off a client that takes too long to read so many bytes."""
+        if (transport := self._request.transport) is None:
+            raise ConnectionResetError
+        seconds = self.limits.http_idle_timeout + size / _SLOWEST_BYTES_A_SECOND
+        timer = asyncio.get_running_loop().call_later(seconds, transport.abort)
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     async def _arrive(self, held: ExitStack, limit: str | None) -> Payload:
         """The time allowed runs down while nothing comes, and is topped up by what does."""
@@ -131,6 +159,10 @@ class Exchange(Caller):
         self._admission.require_size(size)
         if limit:
             self.require_within(limit, size)
+
+
+def event(content: bytes) -> bytes:
+    return b"data: %b\n\n" % content
 
 
 def read_json(content: Payload, shape: Any) -> Any:

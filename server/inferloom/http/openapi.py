@@ -11,7 +11,7 @@ import msgspec
 from inferloom.http.exchange import Exchange
 from inferloom.http.failures import failure_type
 from inferloom.http.messages import schema_of
-from inferloom.http.routes import JSON, PARAMETER, Reply, Route
+from inferloom.http.routes import EVENTS, JSON, PARAMETER, Reply, Route
 
 _REFERENCE = "#/components/schemas/{name}"
 
@@ -54,6 +54,9 @@ def _describe(routes: Sequence[Route]) -> dict[str, Any]:
             },
             "security": [{"token": []}, {}] if route.needs_token else [],
         }
+        if route.may_stream:
+            answers: Any = operation["responses"]
+            answers["200"]["content"][EVENTS] = answers["200"]["content"][JSON]
         if route.request:
             operation["requestBody"] = {"required": True, **content(route.request)}
     return {

@@ -1,5 +1,6 @@
 """Everything that is served over HTTP."""
 
+from inferloom.http.generation_routes import generation_routes
 from inferloom.http.open_routes import open_routes
 from inferloom.http.openapi import with_description
 from inferloom.http.routes import Route
@@ -11,4 +12,6 @@ from inferloom.serving.repository import Repository
 
 
 def all_routes(inference: Inference, repository: Repository, access: Access, service: OpenService) -> list[Route]:
-    return with_description([*text_routes(inference, repository, access), *open_routes(service, inference)])
+    return with_description(
+        [*text_routes(inference, repository, access), *generation_routes(inference), *open_routes(service, inference)]
+    )

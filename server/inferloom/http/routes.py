@@ -9,7 +9,7 @@ from urllib.parse import unquote_to_bytes
 if TYPE_CHECKING:
     from inferloom.http.exchange import Exchange
 
-JSON, BINARY = "application/json", "application/octet-stream"
+JSON, BINARY, EVENTS = "application/json", "application/octet-stream", "text/event-stream"
 PARAMETER = re.compile(r"\{(\w+)\}")
 
 
@@ -32,6 +32,8 @@ class Route:
     reply: Any = None
     request: Any = None
     needs_token: bool = True
+    # Whether it may answer with events, each of which has the type of `reply`.
+    may_stream: bool = False
 
 
 class Router:

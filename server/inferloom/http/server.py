@@ -129,14 +129,14 @@ class HttpServer(web.Server):
         self._idle.pop(connection, None)
         self._busy += 1
         try:
-            path, headers = request.rel_url.raw_path, {}
+            path = request.rel_url.raw_path
             try:
-                headers = self.listener.browsers.admit(request.headers)
+                exchange.reply_headers = self.listener.browsers.admit(request.headers)
                 reply = await self._answer(request.method, path, exchange)
             except Exception as error:
                 exchange.claim().clear()
                 reply = failure(path, error)
-            return await exchange.send(reply, headers, self._is_leaving)
+            return await exchange.send(reply, self._is_leaving)
         finally:
             exchange.close()
             self._busy -= 1

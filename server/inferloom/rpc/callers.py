@@ -1,9 +1,10 @@
 """A gRPC call as the request path sees it: its credentials, its deadline, and the room for its replies."""
 
+import asyncio
 import math
 import time
 
-from inferloom.rpc.status import Context
+from inferloom.rpc.status import Context, is_disconnection
 from inferloom.serving.access import Credentials, read_bearer
 from inferloom.serving.admission import Admission
 from inferloom.serving.request import Caller
@@ -24,6 +25,14 @@ class UnaryCaller(Caller):
             self._claim = claim = self._admission.claim(self._context.peer())
             self._context.add_done_callback(lambda _: claim.release())  # type: ignore[arg-type]
         return self._claim
+
+    async def send_early(self, reply: bytes) -> None:
+        try:
+            await self._context.write(reply)
+        except Exception as error:
+            if is_disconnection(error):
+                raise asyncio.CancelledError from None
+            raise
 
 
 class StreamCaller(Caller):

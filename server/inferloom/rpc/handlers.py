@@ -1,7 +1,7 @@
-"""gRPC's two ways to carry inferences: one to a call, or a stream whose requests run side by side."""
+"""gRPC's ways to carry inferences: one to a call, answered whole or in pieces, or a stream of them."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import NamedTuple
 
 import grpc
@@ -19,8 +19,7 @@ Codec = Callable[[bytes], InferenceRequest]
 
 
 class _Pending(NamedTuple):
-    first: asyncio.Task[bytes]
-    rest: AsyncGenerator[bytes]
+    reply: asyncio.Task[bytes]
     claim: Claim
     request_bytes: int
 
@@ -47,6 +46,12 @@ class InferenceHandlers:
 
         return grpc.unary_unary_rpc_method_handler(answering_errors(handle))
 
+    def in_pieces(self, codec: Codec) -> grpc.RpcMethodHandler:
+        async def handle(buffer: bytes, context: Context) -> None:
+            await context.write(await self._inference.reply(codec(buffer), UnaryCaller(context, self._admission)))
+
+        return grpc.unary_stream_rpc_method_handler(answering_errors(handle))
+
     def stream(self, codec: Codec) -> grpc.RpcMethodHandler:
         async def handle(buffers: AsyncIterator[bytes], context: Context) -> None:
             # A stranger must not take up a place among the streams.
@@ -65,8 +70,9 @@ class InferenceHandlers:
             nonlocal count, size
             async for buffer in buffers:
                 count, size, caller = count + 1, size + len(buffer), StreamCaller(call, share)
-                replies = self._inference.replies(codec(buffer), caller)
-                pending.put_nowait(_Pending(tasks.create_task(_first(replies)), replies, caller.claim(), len(buffer)))
+                reply = tasks.create_task(self._inference.reply_or_error(codec(buffer), caller))
+                pending.put_nowait(_Pending(reply, caller.claim(), len(buffer)))
+                del reply
                 # A brief request is then answered before the next read is set up.
                 await asyncio.sleep(0)
                 while count >= self._window or size >= self._admission.share_bytes or share.waiting:
@@ -77,9 +83,7 @@ class InferenceHandlers:
             reading = tasks.create_task(unless_stopping(read(), self._stopping))
             reading.add_done_callback(lambda _: pending.put_nowait(None))
             while entry := await pending.get():
-                await context.write(await entry.first)
-                async for reply in entry.rest:
-                    await context.write(reply)
+                await context.write(await entry.reply)
                 entry.claim.release()
                 count, size = count - 1, size - entry.request_bytes
                 answered.set()
@@ -87,7 +91,3 @@ class InferenceHandlers:
                 del entry
         if not reading.result():
             raise StoppingError("the server is stopping")
-
-
-async def _first(replies: AsyncIterator[bytes]) -> bytes:
-    return await anext(replies)

@@ -154,4 +154,5 @@ def model_info(model: Model | Loaded) -> messages.ModelInfo:
         loaded=True,
         task=model.task.name or "",
         no_task_reason=model.task.reason or "",
+        slow_reason=model.task.slow_reason or "",
     )

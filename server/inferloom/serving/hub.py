@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from inferloom.errors import Error, InvalidArgumentError, NotFoundError, PermissionDeniedError, UnavailableError
 from inferloom.serving.sources import MODEL_FILE, HubFile, Progress
-from inferloom_client.companions import TOKENIZER, folders_of, is_companion
+from inferloom_client.companions import KEY_FILES, TOKENIZER, folders_of, is_companion
 from inferloom_client.external_data import external_locations
 
 _OBVIOUS_FILES = (MODEL_FILE, f"onnx/{MODEL_FILE}")
@@ -50,8 +50,8 @@ def _companions(repository: str, commit: str, model_file: PurePosixPath) -> list
         for file in listed
         if file.is_relative_to(folder) and is_companion(str(file.relative_to(folder)))
     ]
-    has_tokeniser = any(file.name == TOKENIZER for file in found)
-    return sorted(found, key=lambda file: file.name == TOKENIZER) if has_tokeniser else []
+    has_key = any(file.name in KEY_FILES for file in found)
+    return sorted(found, key=lambda file: (file.name == TOKENIZER, file.name in KEY_FILES)) if has_key else []
 
 
 def _choose_file(name: str, wanted: HubFile) -> str:
@@ -60,7 +60,10 @@ def _choose_file(name: str, wanted: HubFile) -> str:
         if file in files:
             return file
     if not files:
-        raise NotFoundError(f"{name}: {wanted} has no ONNX file")
+        raise NotFoundError(
+            f"{name}: {wanted} has no ONNX file; export one, and serve its folder: "
+            f"pip install 'optimum-onnx[onnxruntime]' && optimum-cli export onnx --model {wanted.repository} FOLDER"
+        )
     if len(files) > 1:
         raise InvalidArgumentError(
             f"{name}: {wanted} has several ONNX files; add one to the address: {', '.join(files)}"

@@ -4,6 +4,8 @@
                                      \\-> admit -> find the model -> its turn in its sequence -> room for its reply
                                             -> read the inputs -> run -> encode -> commit -----------------> reply
 
+A generation's run gives pieces. Each is encoded and sent in turn, and the last is the reply.
+
 A request is a transaction. State advances, and a sequence opens, restarts or closes, only once the reply has been
 encoded, and nothing waits between that and the return. So a request that fails or is cancelled has changed nothing.
 """
@@ -11,7 +13,6 @@ encoded, and nothing waits between that and the return. So a request that fails 
 import asyncio
 import copy
 import time
-from collections.abc import AsyncGenerator
 
 from inferloom.errors import DeadlineExceededError, DeviceError, InvalidArgumentError
 from inferloom.serving.access import Access
@@ -22,7 +23,10 @@ from inferloom.serving.repository import Repository
 from inferloom.serving.request import Caller, InferenceRequest, Results, Run
 from inferloom.serving.sequences import Transaction
 from inferloom.serving.shares import SMALL_REPLY_BYTES
+from inferloom.serving.text.generation import Generation, GenerationRun
 from inferloom.serving.text.task import TextRun
+
+_MOST_LOGPROBS_ON_THE_LOOP = 32
 
 
 class Inference:
@@ -33,31 +37,21 @@ class Inference:
         self._recorder = recorder
 
     async def reply(self, request: InferenceRequest, caller: Caller) -> bytes:
-        """For a transport that takes one reply, and has its own way to tell of an error."""
+        """For a transport that has its own way to tell of an error."""
         with Record(self._recorder, request, caller.request_id) as record:
-            return await self._first_reply(request, caller, record)
+            self._access.require_use(caller.credentials)
+            if request.is_arriving:
+                await request.receive()
+            request.decode(caller.request_id)
+            return self._replay(request, caller, record) or await self._compute(request, caller, record)
 
-    async def replies(self, request: InferenceRequest, caller: Caller) -> AsyncGenerator[bytes]:
-        """Every reply to a request. An error is the last one. Ask for the next only once a reply has been sent."""
+    async def reply_or_error(self, request: InferenceRequest, caller: Caller) -> bytes:
+        """For a stream of requests, which goes on after one has failed."""
         try:
-            with Record(self._recorder, request, caller.request_id) as record:
-                reply = await self._first_reply(request, caller, record)
-                while request.has_more:
-                    yield reply
-                    reply = await self._compute(request, caller, record)
+            return await self.reply(request, caller)
         except Exception as error:
             caller.claim().clear()
-            reply = request.encode_error(error)
-        # The reply may wait long for its client, and the request's bytes are no longer in the ledger.
-        del request, record
-        yield reply
-
-    async def _first_reply(self, request: InferenceRequest, caller: Caller, record: Record) -> bytes:
-        self._access.require_use(caller.credentials)
-        if request.is_arriving:
-            await request.receive()
-        request.decode(caller.request_id)
-        return self._replay(request, caller, record) or await self._compute(request, caller, record)
+            return request.encode_error(error)
 
     def _replay(self, request: InferenceRequest, caller: Caller, record: Record) -> bytes | None:
         """The reply, if a replay has it at once."""
@@ -124,6 +118,11 @@ class Inference:
             record.reached(model)
             self._access.require_outputs(caller.credentials, model, request.outputs)
             run = request.read(model)
+            if isinstance(run, GenerationRun):
+                claim.clear()
+                generation = await model.generate(run, record.start, deadline)
+                del model
+                return await _relay(generation, request, caller, record)
             if isinstance(run, TextRun):
                 results = await model.run_text(run, deadline)
             elif transaction is None:
@@ -142,12 +141,32 @@ class Inference:
         reply = await request.encode(model, results)
         claim.settle(len(reply))
         record.reply_bytes += len(reply)
-        is_plain = not (request.sequence_id or request.uses_shared_memory or request.has_more)
+        is_plain = not (request.sequence_id or request.uses_shared_memory)
         if is_plain and (key := request.replay_key) and model.wants_replay(key):
             assert isinstance(run, Run)
             if write := request.replay_writer(model):
                 model.record_replay(key, run.feeds, run.outputs, write)
         return reply
+
+
+async def _relay(generation: Generation, request: InferenceRequest, caller: Caller, record: Record) -> bytes:
+    """Sends every piece but the last. However this ends, so does the generation."""
+    claim = caller.claim()
+    try:
+        while True:
+            piece = await generation.take()
+            if len(piece.logprobs) > _MOST_LOGPROBS_ON_THE_LOOP:
+                reply = await asyncio.to_thread(request.encode_piece, record.version, piece)
+            else:
+                reply = request.encode_piece(record.version, piece)
+            claim.settle(len(reply))
+            record.reply_bytes += len(reply)
+            if piece.finish_reason:
+                return reply
+            await caller.send_early(reply)
+            claim.clear()
+    finally:
+        generation.cancel()
 
 
 async def _run_with_state(

@@ -17,7 +17,7 @@ from inferloom.serving.samples import make_inputs
 from inferloom.serving.settings import ModelSettings, read_settings
 from inferloom.serving.sources import HubFile, Progress, Source
 from inferloom.serving.stamps import Stamp, stamp
-from inferloom.serving.text.task import NoTask, Task, find_task
+from inferloom.serving.text.task import AnyTask, NoTask, find_task
 
 _log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Files(NamedTuple):
 
 class Built(NamedTuple):
     engine: Engine
-    task: Task | NoTask
+    task: AnyTask
 
 
 class Loader:
@@ -81,10 +81,12 @@ class Loader:
             return Built(engine, task)
 
         engine, task = await self._run(build, progress)
-        if isinstance(task, Task):
+        if not isinstance(task, NoTask):
             _log.info("%s: its task is to %s: %s", name, task.name, task.summary)
         elif task.is_notable:
             _log.warning("%s takes no text, since %s", name, task.reason)
+        if task.slow_reason:
+            _log.warning("%s generates slowly, since %s", name, task.slow_reason)
         if files.settings.triton and (ignored := files.settings.triton.ignored):
             _log.info("%s: ignoring these parts of its Triton configuration: %s", name, ", ".join(ignored))
         if files.settings.warm_up:

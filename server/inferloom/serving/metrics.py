@@ -30,6 +30,7 @@ from prometheus_client.utils import floatToGoString
 
 from inferloom.budget import LEDGER
 from inferloom.errors import status_of
+from inferloom.generation import Generator
 from inferloom.runtime import cache_counts, gpu_usage
 
 # All start at zero, since Prometheus sees no increase in a series that first appears at one.
@@ -52,6 +53,7 @@ _MODEL = ("model", "version")
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _LOAD_SECONDS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+_GENERATOR_TOTALS = ("steps", "computed_tokens", "reused_tokens", "preemptions")
 
 
 class Metrics:
@@ -67,6 +69,7 @@ class Metrics:
         self.unrouted = dict.fromkeys(OUTCOMES, 0)
         self._models: dict[tuple[str, str], ModelMetrics] = {}
         self.registry.register(_Requests(self._models, self.unrouted))
+        self.registry.register(_Generations(self._models))
         self._per_model: list[Any] = []
 
         def define(kind: Any, name: str, text: str, labels: tuple[str, ...] = (), **options: Any) -> Any:
@@ -154,6 +157,41 @@ class Buckets:
         return list(zip(bounds, itertools.accumulate(self.counts), strict=True))
 
 
+class GenerationMetrics:
+    """Its generators' threads count the tokens. While a reload lets streams finish, there are two."""
+
+    def __init__(self) -> None:
+        self.time_to_first_token, self.time_between_tokens = Buckets(_SECONDS), Buckets(_SECONDS)
+        self.prompt_tokens = self.generated_tokens = 0
+        self.is_used = False
+        # Its generators, and the totals of those that have gone. One value, so that a scrape counts each once.
+        self._sources: tuple[tuple[Generator, ...], dict[str, int]] = (), dict.fromkeys(_GENERATOR_TOTALS, 0)
+
+    def add(self, generator: Generator) -> None:
+        self._sources, self.is_used = ((*self._sources[0], generator), self._sources[1]), True
+
+    def remove(self, generator: Generator) -> None:
+        generators, gone = self._sources
+        totals = {name: count + getattr(generator.counts, name) for name, count in gone.items()}
+        self._sources = tuple(each for each in generators if each is not generator), totals
+
+    def read(self) -> dict[str, int]:
+        generators, gone = self._sources
+        totals = {name: n + sum(getattr(each.counts, name) for each in generators) for name, n in gone.items()}
+        return {
+            "prompt_tokens": self.prompt_tokens,
+            "generated_tokens": self.generated_tokens,
+            "computed_tokens": totals["computed_tokens"],
+            "prefix_hit_tokens": totals["reused_tokens"],
+            "preemptions": totals["preemptions"],
+            "generation_steps": totals["steps"],
+            "generations_running": sum(each.running for each in generators),
+            "generations_waiting": sum(each.waiting for each in generators),
+            "kv_pages_used": sum(each.pool.used for each in generators),
+            "kv_pages_cached": sum(each.pool.cached for each in generators),
+        }
+
+
 class ModelMetrics:
     """The series of one model version. They carry on through reloads and evictions."""
 
@@ -162,6 +200,7 @@ class ModelMetrics:
         self.request_bytes = self.response_bytes = 0
         self.request_duration, self.queue_duration, self.batch_duration = (Buckets(_SECONDS) for _ in range(3))
         self.batch_size = Buckets(_BATCH_SIZES)
+        self.generation = GenerationMetrics()
         self.queue_depth = metrics.queue_depth.labels(*labels)
         self.memory = metrics.model_memory.labels(*labels)
         self.load_duration = metrics.model_load_duration.labels(*labels)
@@ -223,6 +262,41 @@ class _Requests(Collector):
             yield histogram
 
 
+class _Generations(Collector):
+    """Only a model that generates has these series."""
+
+    def __init__(self, models: dict[tuple[str, str], ModelMetrics]) -> None:
+        self._models = models
+
+    def collect(self) -> Iterator[Metric]:
+        models = {labels: each.generation for labels, each in self._models.copy().items() if each.generation.is_used}
+        values = {labels: each.read() for labels, each in models.items()}
+        for kind, name, text in (
+            (CounterMetricFamily, "prompt_tokens", "Tokens of the prompts that have been read."),
+            (CounterMetricFamily, "generated_tokens", "Tokens generated."),
+            (CounterMetricFamily, "computed_tokens", "Tokens that went through the network."),
+            (CounterMetricFamily, "prefix_hit_tokens", "Tokens of prompts that were found in the KV cache."),
+            (CounterMetricFamily, "preemptions", "Times a stream gave up its pages, to compute them again later."),
+            (CounterMetricFamily, "generation_steps", "Runs of the network for all its streams."),
+            (GaugeMetricFamily, "generations_running", "Streams that hold pages."),
+            (GaugeMetricFamily, "generations_waiting", "Streams that wait for pages or a place."),
+            (GaugeMetricFamily, "kv_pages_used", "Pages of the KV cache that streams are using."),
+            (GaugeMetricFamily, "kv_pages_cached", "Pages kept only for their prefixes."),
+        ):
+            family: Any = kind(f"inferloom_{name}", text, labels=_MODEL)
+            for labels, each in values.items():
+                family.add_metric(labels, each[name])
+            yield family
+        for name, text in (
+            ("time_to_first_token", "Time from a request's arrival until its first token is chosen."),
+            ("time_between_tokens", "Time from one token of a stream to its next."),
+        ):
+            histogram = HistogramMetricFamily(f"inferloom_{name}", text, labels=_MODEL, unit="seconds")
+            for labels, model in models.items():
+                histogram.add_metric(labels, getattr(model, name).cumulative(), getattr(model, name).sum)
+            yield histogram
+
+
 class _GpuUsage(Collector):
     """Of each GPU that a model has used, counting every process on it."""
 
@@ -244,11 +318,16 @@ class _Budget(Collector):
     def collect(self) -> Iterator[GaugeMetricFamily]:
         held = LEDGER.held.copy()
         for name, size, text in (
-            ("memory_budget", LEDGER.budget, "Bytes that requests, replies, kept arenas and state may take together."),
+            (
+                "memory_budget",
+                LEDGER.budget,
+                "Bytes that requests, replies, kept arenas, state and KV caches may take.",
+            ),
             ("queued", held["requests"], "Bytes of the requests that are waiting or running."),
             ("unsent_reply", held["replies"], "Bytes of unsent replies, and those reserved for running requests."),
             ("kept_arena", held["arenas"], "Bytes of working memory kept for later runs."),
             ("state", held["state"], "Bytes of state that open sequences carry."),
+            ("kv_cache", held["kv_cache"], "Bytes of the pages of every KV cache."),
         ):
             yield GaugeMetricFamily(f"inferloom_{name}_bytes", text, size)
 

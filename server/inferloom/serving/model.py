@@ -4,14 +4,16 @@ import asyncio
 import copy
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from inferloom.errors import InvalidArgumentError
+from inferloom.generation import is_decoder
 from inferloom.runtime import Engine, Request, State
 from inferloom.serving.batching import BatchQueue, queue_is_full
 from inferloom.serving.interface import Interface
@@ -20,9 +22,16 @@ from inferloom.serving.metrics import ModelMetrics
 from inferloom.serving.replays import ReplayKey, Replays, Write
 from inferloom.serving.sequences import Sequences
 from inferloom.serving.settings import ModelSettings
-from inferloom.serving.text.task import NoTask, TextRun
+from inferloom.serving.text.generation import Generation, GenerationRun
+from inferloom.serving.text.generation_task import GenerationTask
+from inferloom.serving.text.task import Task, TextRun
 from inferloom_client.codec import Payload, check_shape
 from inferloom_client.descriptors import Description
+
+_NOT_A_DECODER = (
+    "it does not take input_ids with past keys and values, and give logits; "
+    "optimum exports a decoder so with --task text-generation-with-past"
+)
 
 
 class Model:
@@ -44,8 +53,10 @@ class Model:
         # Other plans, such as those for inner tensors, are built here so that the queue never waits for a compiler.
         self._builder = ThreadPoolExecutor(1, thread_name_prefix="inferloom-build")
         self._max_unprepared = settings.batching.max_queue
-        # What has been accepted and may yet come to the queue: plans being built, and text requests.
+        # What has been accepted and may yet come to the queue: plans being built, text requests and generations.
         self._unprepared: set[asyncio.Future[None]] = set()
+        if isinstance(self.task, GenerationTask):
+            metrics.generation.add(self.task.generator)
 
     @property
     def steps_by_backend(self) -> Counter[str]:
@@ -128,20 +139,31 @@ class Model:
 
     async def run_text(self, run: TextRun, deadline: float) -> dict[str, np.ndarray]:
         """However many texts it has, it is one request to --max-queue, and holds at most a batch of places."""
-        if isinstance(task := self.task, NoTask):
-            raise InvalidArgumentError(f"{self.name}: it cannot {run.task}, since {task.reason}")
+        if not isinstance(task := self.task, Task):
+            raise self._cannot(run.task)
 
         async def run_one(feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
             await self._enqueue(request := task.engine.request(feeds), 0, deadline, None, is_admitted=True)
             return request.results
 
-        self._require_room()
-        self._unprepared.add(ended := asyncio.get_running_loop().create_future())
+        leave = self._enter()
         try:
             return await task.run(run, run_one, self._settings.batching.max_batch)
         finally:
-            self._unprepared.remove(ended)
-            ended.set_result(None)
+            leave()
+
+    async def generate(self, run: GenerationRun, arrival: float, deadline: float) -> Generation:
+        """It has started, and must be cancelled unless it is read to its end. --max-queue bounds those that wait."""
+        if not isinstance(task := self.task, GenerationTask):
+            raise self._cannot(GenerationTask.name, None if is_decoder(self.engine) else _NOT_A_DECODER)
+        leave = self._enter(task.generator.running)
+        try:
+            generation = Generation(await task.prepare(run), self.metrics.generation, arrival, leave)
+            generation.start(task.generator, deadline)
+        except BaseException:
+            leave()
+            raise
+        return generation
 
     async def close(self) -> None:
         """Returns when the accepted requests have finished."""
@@ -150,6 +172,9 @@ class Model:
         self._builder.shutdown(wait=False)
         await self._queue.close()
         self.sequences.close()
+        if isinstance(self.task, GenerationTask):
+            self.task.close()
+            self.metrics.generation.remove(self.task.generator)
 
     async def _enqueue(
         self, request: Request, priority: int, deadline: float, queue_timeout: float | None, is_admitted: bool = False
@@ -162,8 +187,22 @@ class Model:
             # Raising the request's own error would tie its tensors into a cycle with this frame.
             raise copy.copy(request.error)
 
-    def _require_room(self) -> None:
-        if len(self._unprepared) >= self._max_unprepared:
+    def _cannot(self, task: str, reason: str | None = None) -> InvalidArgumentError:
+        reason = reason or self.task.reason or f"its task is to {self.task.name}"
+        return InvalidArgumentError(f"{self.name}: it cannot {task}, since {reason}")
+
+    def _enter(self, running: int = 0) -> Callable[[], None]:
+        """Takes a place among the accepted requests, of which `running` are not waiting. Gives the way to leave it."""
+        self._require_room(running)
+        self._unprepared.add(ended := asyncio.get_running_loop().create_future())
+        return partial(self._leave, ended)
+
+    def _leave(self, ended: asyncio.Future[None]) -> None:
+        self._unprepared.remove(ended)
+        ended.set_result(None)
+
+    def _require_room(self, running: int = 0) -> None:
+        if len(self._unprepared) - running >= self._max_unprepared:
             raise queue_is_full(self.name, self._max_unprepared)
 
     async def _prepare(self, request: Request) -> None:

@@ -26,7 +26,7 @@ from inferloom.serving.model import Model, steps_by_backend
 from inferloom.serving.policy import Load, Unload
 from inferloom.serving.sources import Progress, Source, number
 from inferloom.serving.stamps import Stamp
-from inferloom.serving.text.task import NoTask, Task
+from inferloom.serving.text.task import AnyTask
 from inferloom_client.descriptors import Description
 
 _log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class Loaded(NamedTuple):
     version: int
     steps_by_backend: Counter[str]
     description: Description
-    task: Task | NoTask
+    task: AnyTask
 
 
 class Repository:

@@ -11,6 +11,7 @@ from inferloom.serving.model import Model
 from inferloom.serving.replays import ReplayKey, Write
 from inferloom.serving.sequences import SequenceId
 from inferloom.serving.shares import Claim
+from inferloom.serving.text.generation import GenerationRun, Piece
 from inferloom.serving.text.task import TextRun
 from inferloom_client.codec import Payload
 
@@ -29,6 +30,10 @@ class Caller(ABC):
     @abstractmethod
     def claim(self) -> Claim:
         """This request's place in its client's share of unsent replies. The transport releases it once it has sent."""
+
+    async def send_early(self, reply: bytes) -> None:
+        """Sends a reply that is not the last, as slowly as the client reads. Only generation needs it."""
+        raise NotImplementedError
 
 
 class Run(NamedTuple):
@@ -70,8 +75,6 @@ class InferenceRequest(ABC):
     payloads: Sequence[Payload] = ()
     # Set if its bytes are still to come, through `receive`.
     is_arriving: bool = False
-    # `encode` sets it to be read and run again for a further reply, which only `Inference.replies` can give.
-    has_more: bool = False
 
     async def receive(self) -> None:
         """Takes in its bytes. Called once, and only if it `is_arriving` and its caller may use the server."""
@@ -86,7 +89,7 @@ class InferenceRequest(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def read(self, model: Model) -> Run | TextRun:
+    def read(self, model: Model) -> Run | TextRun | GenerationRun:
         """May be called again, with the model that has replaced this one."""
 
     def reply_size(self, results: Results, outputs: Sequence[str]) -> int:
@@ -96,6 +99,10 @@ class InferenceRequest(ABC):
     @abstractmethod
     async def encode(self, model: Model, results: Results) -> bytes:
         """The reply to the latest `read`. `results` may hold more than was asked for."""
+
+    def encode_piece(self, version: int, piece: Piece) -> bytes:
+        """In place of `encode`, for each piece of a generation."""
+        raise NotImplementedError
 
     def replay_writer(self, model: Model) -> Write | None:
         """After `encode`. None unless the payloads were the bytes of the feeds, and the outputs went as they are."""

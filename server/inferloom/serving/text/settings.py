@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-TASKS = ("embed", "rerank", "classify")
+TASKS = ("embed", "rerank", "classify", "generate")
 POOLINGS = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
 
 
@@ -12,9 +12,13 @@ class TextSettings:
 
     max_texts: int = 2048
     max_text_bytes: int = 1 << 20
+    # The fields of a generator's `Limits`.
+    max_generations: int = 64
+    token_budget: int = 96
+    max_cache_tokens: int = 0
     # One of TASKS, or "none".
     task: str | None = None
     pooling: str | None = None
     normalize: bool | None = None
-    # In tokens, the special ones included.
+    # In tokens, the special ones included. For a decoder, its context.
     max_length: int | None = None

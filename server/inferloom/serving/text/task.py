@@ -10,10 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from inferloom.errors import DeviceError, Error, InvalidArgumentError, ResourceExhaustedError, is_caused_by
+from inferloom.generation import is_decoder
 from inferloom.runtime import Engine
 from inferloom.serving.sources import Progress
 from inferloom.serving.text import heads
 from inferloom.serving.text.files import Companions
+from inferloom.serving.text.generation_task import GenerationTask
 from inferloom.serving.text.recipes import INPUTS, find_recipe
 from inferloom.serving.text.settings import TextSettings
 from inferloom.serving.text.tokeniser import BARE, Tokeniser, Tokens
@@ -46,15 +48,16 @@ class TextRun(NamedTuple):
 
 class NoTask(NamedTuple):
     reason: str
-    # Whether it has a tokeniser, so that its operator may expect a task.
+    # Whether it is a decoder or has a tokeniser, so that its operator may expect a task.
     is_notable: bool = False
     name: None = None
+    slow_reason: None = None
 
 
 class Task:
     """Making one blocks."""
 
-    reason = None
+    reason = slow_reason = None
 
     def __init__(self, engine: Engine, files: Companions, settings: TextSettings, progress: Progress) -> None:
         self._model, self._settings = engine.name, settings
@@ -183,17 +186,21 @@ class Task:
             raise request.error
 
 
-def find_task(engine: Engine, model_file: Path, settings: TextSettings, progress: Progress) -> Task | NoTask:
+AnyTask = Task | GenerationTask | NoTask
+
+
+def find_task(engine: Engine, model_file: Path, settings: TextSettings, progress: Progress) -> AnyTask:
     """Blocks. A fault in the text files leaves the model serving tensors, unless its settings ask for a task."""
     if settings.task == "none":
         return NoTask('its settings say task = "none"')
     files = Companions(model_file)
+    generates = settings.task == "generate" if settings.task else is_decoder(engine)
     try:
-        return Task(engine, files, settings, progress)
+        return (GenerationTask if generates else Task)(engine, files, settings, progress)
     except Error as error:
         if isinstance(error, DeviceError) or error.status == "CANCELLED" or is_caused_by(error, MemoryError):
             raise
         reason = str(error).removeprefix(f"{engine.name}: ")
         if settings.task:
             raise type(error)(f"{engine.name}: it cannot {settings.task}, since {reason}") from None
-        return NoTask(reason, is_notable=TOKENIZER in files)
+        return NoTask(reason, is_notable=generates or TOKENIZER in files)

@@ -1,10 +1,11 @@
-"""Text to token ids, with `tokenizers` 0.2x or 1.x. Nothing is padded, whatever tokenizer.json says.
+"""Text to token ids and back, with `tokenizers` 0.2x or 1.x. Nothing is padded, whatever tokenizer.json says.
 
 The library gives the tokens of each text, and they are cut and set among the special tokens here. So a query is
 tokenised once for all its documents, and a long pair costs no more than its two texts.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,27 +75,64 @@ class Tokens(NamedTuple):
         )
 
 
-class Tokeniser:
+class Vocabulary:
     """Thread-safe, and other threads run while it works."""
 
-    def __init__(self, definition: str, lower_case: bool) -> None:
-        try:
+    def __init__(self, definition: str, lower_case: bool = False) -> None:
+        with _reading():
             self._library = _open(definition, lower_case)
+            # Tokens to stand before others, which then decode as they would inside a text.
+            self.some_word = self.encode(_PROBES[0])
+            self._word_length = len(self.decode(self.some_word))
+            self._special = {id for id, token in self._library.get_added_tokens_decoder().items() if token.special}
+        self.vocabulary_size: int = self._library.get_vocab_size()
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        try:
+            # Before 1.0, only a batch lets other threads run.
+            return self._library.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids
+        except BaseException as error:
+            raise InvalidArgumentError(f"a text cannot be tokenised: {str(error)[:300]}") from None
+
+    def find(self, token: str) -> int | None:
+        return self._library.token_to_id(token)
+
+    def has_text(self, id: int) -> bool:
+        """A special token has none, and nor has an id with which a network pads its vocabulary."""
+        return id not in self._special and self._library.id_to_token(id) is not None
+
+    def decode(self, ids: list[int]) -> str:
+        return self._library.decode(ids, skip_special_tokens=False)
+
+    def spell(self, id: int) -> str:
+        """One token, even a special one, as it reads inside a text."""
+        if not self.has_text(id):
+            return self._library.id_to_token(id) or ""
+        return self.decode([*self.some_word, id])[self._word_length :]
+
+
+class Tokeniser(Vocabulary):
+    """For an encoder, which takes one text or a pair."""
+
+    def __init__(self, definition: str, lower_case: bool) -> None:
+        super().__init__(definition, lower_case)
+        with _reading():
             probes = [*map(self.split, _PROBES)]
             single, pair = self._library.encode_batch([_PROBES[0], _PROBES])
             self.single, self.pair = Template.learn(single, probes[:1]), Template.learn(pair, probes)
-        except BaseException as error:
-            # Its errors have no class of their own, and a panic is not even an Exception.
-            raise InvalidArgumentError(f"{TOKENIZER} is damaged: {str(error)[:300]}") from None
-        self.vocabulary_size: int = self._library.get_vocab_size()
 
     def split(self, text: str) -> np.ndarray:
         """Its tokens, with no special ones round them."""
-        try:
-            # Before 1.0, only a batch lets other threads run.
-            return np.array(self._library.encode_batch([text], add_special_tokens=False)[0].ids, np.uint32)
-        except BaseException as error:
-            raise InvalidArgumentError(f"a text cannot be tokenised: {str(error)[:300]}") from None
+        return np.array(self.encode(text), np.uint32)
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        # The library's errors have no class of their own, and a panic is not even an Exception.
+        raise InvalidArgumentError(f"{TOKENIZER} is damaged: {str(error)[:300]}") from None
 
 
 def _interleave(outer: Sequence[np.ndarray], inner: Sequence[np.ndarray]) -> np.ndarray:
