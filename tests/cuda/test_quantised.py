@@ -4,12 +4,12 @@ import pytest
 
 from tests.cuda.loading import load_on
 from tests.runtime.harness import assert_compiled, reference
-from tests.runtime.quantised_cases import CASES, check
+from tests.runtime.quantised_cases import CASES, RECURRENT, check
 from tests.runtime.test_half_precision import NORMS, check_in_halves
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", CASES + RECURRENT, ids=lambda case: case.name)
 def test_quantised(driver, case):
     network = load_on(driver, case.model)
     assert_compiled(network)

@@ -21,6 +21,8 @@ class Quantised(Case):
     """`ms.` is the domain com.microsoft. Bytes take their whole range, and `steps` are the kernels on a CPU."""
 
     steps: str = ""
+    # For floats, where the usual one cannot hold.
+    tolerance: float | None = None
 
     @property
     def model(self):
@@ -42,12 +44,12 @@ class Quantised(Case):
         return requests
 
 
-def assert_same_steps(results, expected):
+def assert_same_steps(results, expected, tolerance):
     """Two orders of float32 arithmetic may put a number on either side of a half, but only rarely."""
     assert list(results) == list(expected)
     for name, wanted in expected.items():
         if wanted.dtype.kind == "f":
-            assert_close({name: results[name]}, {name: wanted})
+            assert_close({name: results[name]}, {name: wanted}, tolerance)
             continue
         assert (results[name].dtype, results[name].shape) == (wanted.dtype, wanted.shape)
         distances = np.abs(results[name].astype(np.int64) - wanted)
@@ -57,7 +59,7 @@ def assert_same_steps(results, expected):
 def check(network, case, oracle):
     alone = [network.run(feeds) for feeds in case.requests]
     for feeds, results, together in zip(case.requests, alone, network.run_batch(case.requests), strict=True):
-        assert_same_steps(results, oracle(feeds))
+        assert_same_steps(results, oracle(feeds), case.tolerance)
         assert_same_bits(together, results)
 
 
@@ -162,4 +164,29 @@ CASES = [
         {name: weights("uint8", *shape) for name, shape in {"words": (10, 19), "places": (40, 19), "kinds": (2, 19), "gamma": (19,), "beta": (19,)}.items()} | grids("uint8"),
         adjust=lambda feeds: feeds.update(i=abs(feeds["i"]), j=feeds["j"] % 2, mask=-np.sort(-(feeds["mask"] % 2))),
     ),
+]  # fmt: skip
+
+
+def _lstm(name, attributes, sides, kind, shape, optional=", , , ", **inputs):
+    """Rounding the state to 16 bits costs 2^-16 of its largest element at each step."""
+    body = f"y, h, c = ms.DynamicQuantizeLSTM<hidden_size=19{attributes}>(x, w, r, b, {optional}, s, z, s, z)"
+    given = {
+        "w": weights(kind, sides, 7, 76),
+        "r": weights(kind, sides, 19, 76),
+        "b": f"float[{sides},152]",
+        "peep": f"float[{sides},57]",
+    }
+    given |= {"s": scales(*shape, size=0.003), "z": np.full(shape, 125 * (kind == "uint8"), kind)}
+
+    def adjust(feeds):
+        feeds.update({"lengths": feeds["lengths"] % len(feeds["x"]) + 1} if inputs else {})
+
+    return Quantised(
+        name, body, {"x": "float[t,m,7]"} | inputs, _ROWS | {"t": [9, 1, 4]}, given, adjust=adjust, tolerance=1e-4
+    )
+
+
+RECURRENT = [
+    _lstm("an LSTM", "", 1, "int8", (1,)),
+    _lstm("an LSTM both ways", ', direction="bidirectional"', 2, "uint8", (2, 76), "lengths, h0, c0, peep", lengths="int32[m]", h0="float[2,m,19]", c0="float[2,m,19]"),
 ]  # fmt: skip

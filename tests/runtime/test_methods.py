@@ -171,6 +171,8 @@ INTEGERS = [
     integer("product of odd depth", _PRODUCT, {"x": "uint8[m,37]", "z": "uint8"}, ROWS, w=bytes_of("uint8", 37, 21), v=bytes_of("uint8", 21)),
     integer("product of inputs", _PRODUCT, {"x": "uint8[3,m,7]", "w": "int8[3,7,m]", "z": "uint8", "v": "int8"}, ROWS),
     integer_convolution("padded", "pads=[1,1,1,1]", 16, 19, 16, 3, 3),
+    integer_convolution("in patches", "pads=[1,0,2,1]", 38, 29, 38, 3, 3, kind="int8"),
+    integer_convolution("in dilated patches", "pads=[2,2,2,2], dilations=[2,2]", 32, 24, 32, 3, 3),
     integer_convolution("of few channels", "pads=[2,1,0,1], strides=[2,2]", 3, 8, 3, 3, 3, kind="int8"),
     integer_convolution("in groups", "pads=[1,1,1,1], group=2", 8, 6, 4, 3, 3, kind="int8"),
     integer_convolution("in odd groups", "pads=[1,1,1,1], group=2", 6, 6, 3, 3, 3),
@@ -196,6 +198,16 @@ def test_integer_kernels_are_exact(target, case):
     network = on_cpu(target)(case.model)
     assert_compiled(network)
     check_against_reference(network, case.model, case.requests)
+
+
+@pytest.mark.skipif(PLAIN[0].architecture != "x86_64", reason="only x86 multiplies 16-bit integers in pairs")
+@pytest.mark.parametrize(("channels", "has_room"), [(916, True), (918, False)])
+def test_integers_take_winograd_only_where_four_times_their_sums_fit(channels, has_room):
+    weights = {"w": np.full((24, channels, 3, 3), 255, np.uint8)}
+    model = build("y = ConvInteger<pads=[1,1,1,1]>(x, w)", {"x": f"uint8[1,{channels},16,16]"}, weights)
+    network = on_cpu(PLAIN[0])(model)
+    assert ("Winograd" in " ".join(kernels(network))) == has_room
+    check_against_reference(network, model, [{"x": np.full((1, channels, 16, 16), 255, np.uint8)}])
 
 
 @pytest.mark.parametrize("target", PLAIN, ids=by_name)

@@ -7,7 +7,7 @@ import pytest
 from inferloom.backends.cpu.target import host
 from tests.runtime.harness import assert_close, assert_compiled, build, cpu_loaders, on_cpu, reference
 from tests.runtime.oracle import onnx_runtime
-from tests.runtime.quantised_cases import CASES, check
+from tests.runtime.quantised_cases import CASES, RECURRENT, check
 
 # Each case of signed bytes has an unsigned twin.
 every_case = pytest.mark.parametrize(
@@ -28,6 +28,17 @@ def test_kernels(load, case):
     check(network, case, reference(case.model).run)
     kernels = " ".join(step.kernel for step in network.steps).replace("DequantizeLinear", "D")
     assert not case.steps or kernels.replace("QuantizeLinear", "Q") == case.steps
+
+
+@pytest.mark.parametrize("load", cpu_loaders())
+@pytest.mark.parametrize("case", RECURRENT, ids=lambda case: case.name)
+def test_recurrent_layers(load, case):
+    network = load(case.model)
+    assert_compiled(network)
+    check(network, case, reference(case.model).run)
+    # ONNX Runtime rounds the state to bytes.
+    for feeds in case.requests:
+        assert_close(network.run(feeds), onnx_runtime(case.model)(feeds), 2e-2)
 
 
 def test_an_inner_tensor_that_a_plan_would_skip_can_still_be_asked_for():

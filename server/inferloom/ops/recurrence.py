@@ -5,13 +5,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from inferloom.graph.facts import Fact
 from inferloom.graph.sizes import Shape, Size
-from inferloom.ops.base import Call, Tensor, define
+from inferloom.ops.base import INTERNAL, Call, Tensor, define
 
 BAD_LENGTH = "a sequence length of {} is out of range for {} steps"
 
-_GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+# An LSTM whose R holds integers of at most 255, with a scale for each of its rows as a ninth input. It has no W: its
+# first input is already the share of the gates, as [step, batch, directions * gates * hidden].
+INTEGER_LSTM = f"{INTERNAL}.IntegerLSTM"
+
+_GATES = {"RNN": 1, "GRU": 3, "LSTM": 4, INTEGER_LSTM: 4}
 _USUAL = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
+_USUAL[INTEGER_LSTM] = _USUAL["LSTM"]
 _DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 # Each function, and the defaults of the alpha and beta that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
@@ -79,7 +85,10 @@ def recurrence(call: Call, x: Tensor, w: Tensor, r: Tensor, *optional: Tensor) -
         "initial_h": state,
         "initial_c": state,
         "P": (count, 3 * hidden),
+        "scale of R": (count, gates * hidden),
     }
+    if w is None:
+        call.same(x.shape[2:], (count * gates * hidden,), "its W gives the shape {}, which does not fit R", x.shape)
     for (name, shape), given in zip(expected.items(), (w, r, *optional), strict=False):
         if given is not None:
             call.same(given.shape, shape, f"its {name} has shape {{}}; expected {{}}", given.shape, shape)
@@ -114,11 +123,13 @@ def _step(call: Call, functions: list[Activation], given: Any, r: Any, bias: Any
 def _run(call: Call, *inputs: Any) -> list[np.ndarray]:
     """A sequence of no steps ends in a state of zeros."""
     form: Any = recurrence(call, *inputs)
+    x: Any
     w: Any
     r: Any
-    x, w, r, bias, lengths, *states, peep = (
-        each if each is None else each.astype(np.float64) for each in (*inputs, *[None] * 5)[:8]
+    x, w, r, bias, lengths, *states, peep, scales = (
+        each if each is None else each.astype(np.float64) for each in (*inputs, *[None] * 6)[:9]
     )
+    r = r if scales is None else r * scales[..., None]
     if call["layout"]:
         x, *states = (each if each is None else each.swapaxes(0, 1) for each in (x, *states))
     count, rows = len(form.backwards), np.arange(form.batch)
@@ -132,7 +143,7 @@ def _run(call: Call, *inputs: Any) -> list[np.ndarray]:
     y = np.zeros((form.steps, count, form.batch, form.hidden))
     for side, is_backwards in enumerate(form.backwards):
         own, recurrent = np.split(bias[side], 2)
-        given = x @ w[side].T + own
+        given = (np.split(x, count, 2)[side] if w is None else x @ w[side].T) + own
         for step in range(form.steps):
             live = rows[step < lengths]
             time = lengths[live] - 1 - step if is_backwards else step
@@ -143,5 +154,6 @@ def _run(call: Call, *inputs: Any) -> list[np.ndarray]:
     return [each.astype(inputs[0].dtype) for each in results[: call.output_count]]
 
 
-for _name in _GATES:
+for _name in ("RNN", "GRU", "LSTM"):
     define(_name, _run, _shapes)
+define(INTEGER_LSTM, _run, _shapes, facts=lambda call, x, *others: [Fact(x.dtype) for _ in range(call.output_count)])

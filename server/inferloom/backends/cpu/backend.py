@@ -24,7 +24,7 @@ from inferloom.backends.cpu.memory import Memory, Weights
 from inferloom.backends.cpu.methods import BFLOAT16, product_kernels
 from inferloom.backends.cpu.overwriting import overwritten
 from inferloom.backends.cpu.pool import the_pool
-from inferloom.backends.cpu.recurrence import recurrent_kernel
+from inferloom.backends.cpu.recurrence import has_tiles, recurrent_kernel
 from inferloom.backends.cpu.sorting import sorting_kernel
 from inferloom.backends.cpu.stage import Compiled, CompiledStep, CpuStage, Resources
 from inferloom.backends.cpu.target import Target, host
@@ -144,7 +144,7 @@ class CpuBackend(Backend):
             yield jump_kernel(launch, target)
         elif isinstance(launch, Sweep) and launch.ranking:
             yield sorting_kernel(launch.name, launch.ranking, target)
-        elif isinstance(launch, Sweep) and any(store.product for store in launch.stores):
+        elif isinstance(launch, Sweep) and any(has_tiles(store, target) for store in launch.stores):
             yield recurrent_kernel(launch, target, self._weights, self._tile_table)
         elif isinstance(launch, Sweep):
             yield sweep_kernel(launch, target)

@@ -15,11 +15,17 @@ from inferloom.backends.cpu.blocks import Multiplication
 from inferloom.backends.cpu.loops import loop_kernel
 from inferloom.backends.cpu.memory import Weights
 from inferloom.backends.cpu.microkernels import WORD, Method, Tiles
-from inferloom.backends.cpu.packing import is_weights, key_of, packed_weights, packing_launch
+from inferloom.backends.cpu.packing import in_words, is_weights, key_of, packed_weights, packing_launch
 from inferloom.backends.cpu.pairing import paired
 from inferloom.backends.cpu.products import product_kernel
 from inferloom.backends.cpu.target import Target
-from inferloom.backends.cpu.winograd import patch_size, transformed_filters, winograd_kernel
+from inferloom.backends.cpu.winograd import (
+    integer_filters,
+    patch_size,
+    suits_integers,
+    transformed_filters,
+    winograd_kernel,
+)
 from inferloom.backends.lowering.binding import Address
 from inferloom.backends.lowering.launches import Launch, Product
 from inferloom.backends.lowering.terms import FLOAT32, INT32, Accumulator, Load, Term, load, substituted
@@ -42,7 +48,7 @@ def product_kernels(
         return
     if m := patch_size(product):
         tiles, depth = Tiles.streaming(target, product.b.dtype), (m + 2) ** 2 * _static(product.depth)
-        panels = packed_weights(weights, product, tiles, depth, lambda: transformed_filters(product, m), m)
+        panels = packed_weights(weights, product, tiles, depth, lambda: transformed_filters(product.b.array(), m), m)
         yield winograd_kernel(
             Multiplication(launch, tiles, panels, product.depth, choice.zeros(tiles.dtype)), table(tiles), m
         )
@@ -53,7 +59,11 @@ def product_kernels(
     else:
         given = choice.of_floats() if product.zero_points is None else choice.of_integers(*product.zero_points)
     yield from choice.kernels_before()
-    yield product_kernel(given, table(given.tiles))
+    yield (
+        winograd_kernel(given, table(given.tiles), 2)
+        if choice.is_winograd
+        else product_kernel(given, table(given.tiles))
+    )
 
 
 def _static(size: Any) -> int:
@@ -73,6 +83,7 @@ class _Choice:
         self._groups, self._taps = product.b.shape[product.batch_rank], math.prod(product.taps.values())
         # Launches that must run first.
         self.before: list[Launch] = []
+        self.is_winograd = False
 
     def kernels_before(self) -> Iterator[Kernel]:
         for each in self.before:
@@ -117,6 +128,8 @@ class _Choice:
             return self._in_bytes(a_zero, centred_weights.astype(np.int8), recipe)
         if is_x86 and (self._fits_words(2) or self._groups == 1):
             a = self._converted(_INT16, lambda x: x.to(INT32) - a_zero)
+            if suits_integers(product, centred_weights):
+                return self._in_patches(replace(product, a=a), centred_weights, recipe)
             return self._in_words(replace(product, a=a), Method.INT16, lambda: centred_weights, _INT16, recipe)
         a = self._converted(INT32, lambda x: x.to(INT32) - a_zero)
         centred = View.of(centred_weights, (key_of(b), recipe))
@@ -156,15 +169,20 @@ class _Choice:
 
         def matrices() -> np.ndarray:
             b = elements()
-            lead, columns = b.shape[: product.batch_rank + 1], b.shape[-1]
-            by_tap = b.reshape(*lead, self._taps, depth, columns)
-            result = np.zeros((*lead, self._taps, words, columns, per_word), dtype)
-            for part in range(per_word):
-                result[..., : len(range(part, depth, per_word)), :, part] = by_tap[..., part::per_word, :]
-            return result.view(WORD)[..., 0]
+            return in_words(b.reshape(*b.shape[: product.batch_rank + 1], self._taps, depth, b.shape[-1]))
 
         panels = packed_weights(self._weights, product, tiles, self._taps * words, matrices, recipe)
         return Multiplication(replace(self._launch, core=product), tiles, panels, words, self.zeros(dtype))
+
+    def _in_patches(self, product: Product, b: np.ndarray, recipe: Any) -> Multiplication:
+        assert product.image is not None
+        (x, window), self.is_winograd = product.image, True
+        product = replace(product, image=(replace(x, buffer=product.a.buffer), window))
+        tiles, words = Tiles.streaming(self._target, WORD, Method.INT16), _static(product.depth) // 2
+        panels = packed_weights(
+            self._weights, product, tiles, 16 * words, lambda: in_words(integer_filters(b)), (recipe, "Winograd")
+        )
+        return Multiplication(replace(self._launch, core=product), tiles, panels, words, self.zeros(_INT16))
 
     def _in_bytes(self, a_zero: Term, b: np.ndarray, recipe: Any) -> Multiplication:
         """The instruction takes A unsigned and as it is, so its zero point times each column's sum comes off after."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from inferloom.backends.cpu.memory import Weights
-from inferloom.backends.cpu.microkernels import Tiles
+from inferloom.backends.cpu.microkernels import WORD, Tiles
 from inferloom.backends.lowering.launches import Launch, Product
 from inferloom.backends.lowering.terms import Load, Position, SizeOf
 from inferloom.backends.lowering.views import View
@@ -48,6 +48,15 @@ def packed_weights(
 
     key = (key_of(product.b), tiles, recipe)
     return View.of(weights.get(key, (*shape[:lead], -(-shape[-1] // width), depth, width), tiles.storage, fill), key)
+
+
+def in_words(b: np.ndarray) -> np.ndarray:
+    """[..., depth, columns] as [..., words, columns]. A word holds neighbours along the depth, and then zeros."""
+    (*lead, depth, columns), per_word = b.shape, WORD.itemsize // b.itemsize
+    result = np.zeros((*lead, -(-depth // per_word), columns, per_word), b.dtype)
+    for part in range(per_word):
+        result[..., : len(range(part, depth, per_word)), :, part] = b[..., part::per_word, :]
+    return result.view(WORD)[..., 0]
 
 
 def packing_launch(launch: Launch, product: Product, tiles: Tiles) -> Launch:

@@ -19,8 +19,8 @@ from inferloom.backends.cpu.elements import Place
 from inferloom.backends.cpu.functions import stored_type, type_of, unpacked
 from inferloom.backends.cpu.loops import sweep_work, write_store
 from inferloom.backends.cpu.memory import Weights
-from inferloom.backends.cpu.microkernels import Operands, Tiles, row_tiles
-from inferloom.backends.cpu.packing import packed_weights
+from inferloom.backends.cpu.microkernels import WORD, Method, Operands, Tiles, multiply_shorts, row_tiles
+from inferloom.backends.cpu.packing import in_words, packed_weights
 from inferloom.backends.cpu.target import Target
 from inferloom.backends.lowering.binding import Address
 from inferloom.backends.lowering.launches import Store, Sweep
@@ -32,13 +32,18 @@ _BLOCK_TILES = 8
 _SUMS_ABREAST = 8
 
 
+def has_tiles(store: Store, target: Target) -> bool:
+    """Only x86 multiplies 16-bit integers in pairs."""
+    return store.product is not None and (store.product.result.dtype.kind == "f" or target.architecture == "x86_64")
+
+
 def recurrent_kernel(sweep: Sweep, target: Target, weights: Weights, table: Callable[[Tiles], Address]) -> Kernel:
     generator, batch = Generator(target), dict(sweep.lines)
     code, (row_axis, rows), (step_axis,) = generator.code, batch.popitem(), sweep.steps
     products = {
         number: _Multiplier(generator, store, row_axis, weights, table)
         for number, store in enumerate(sweep.stores)
-        if store.product
+        if has_tiles(store, target)
     }
     height = next(iter(products.values())).tiles.rows
     units = sizes.ceiling_divide(rows, height)
@@ -64,10 +69,14 @@ class _Multiplier:
         self, generator: Generator, store: Store, row_axis: int, weights: Weights, table: Callable[[Tiles], Address]
     ) -> None:
         product: Any = store.product
-        self.tiles = tiles = Tiles.streaming(generator.target, product.b.dtype)
+        self._is_in_words = product.b.dtype.kind == "i"
+        form = (WORD, Method.INT16) if self._is_in_words else (product.b.dtype, Method.PLAIN)
+        self.tiles = tiles = Tiles.streaming(generator.target, *form)
         self._code, self._table, self._row_axis = generator.code, table(tiles), row_axis
-        self._a, self._sums, self._depth, self._columns = product.a, store.target, product.depth, product.b.shape[-1]
-        panels = packed_weights(weights, product, tiles, product.depth, product.b.array)
+        self._a, self._sums, self._columns = product.a, store.target, product.b.shape[-1]
+        self._depth = -(-product.depth // 2) if self._is_in_words else product.depth
+        matrices = (lambda: in_words(product.b.array())) if self._is_in_words else product.b.array
+        panels = packed_weights(weights, product, tiles, self._depth, matrices)
         self._b = load(panels, [*range(product.batch_rank), *[None] * 4])
         self._width, self._stored, self._sum = (
             tiles.panel_width(self._columns),
@@ -114,6 +123,9 @@ class _Multiplier:
             for column, total in totals.items():
                 within = column % width
                 bits = row.at((column - within) * self._depth + within, self._stored).load(self._stored.by(lanes))
-                total.value = code.multiply_add(factor, unpacked(bits, self.tiles.storage), total.value)
+                if self._is_in_words:
+                    total.value += multiply_shorts(factor.splat(lanes), bits)
+                else:
+                    total.value = code.multiply_add(factor, unpacked(bits, self.tiles.storage), total.value)
         for column, total in totals.items():
             sums.at(column, self._sum).store(total.value)

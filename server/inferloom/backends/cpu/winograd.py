@@ -7,6 +7,9 @@
             transform each patch's sums back    A' s A, then the launch's term, and the store
 
 Everything between the input and the store stays in a worker's own cache. A NaN spreads to its whole patch.
+
+Quantised convolutions take m = 2, for which B', A' and 2 G are whole numbers. Their sums are exact, and four times too
+large.
 """
 
 import itertools
@@ -21,6 +24,7 @@ from inferloom.backends.cpu.abi import Kernel
 from inferloom.backends.cpu.blocks import Blocked, Multiplication
 from inferloom.backends.cpu.builder import F32, POINTER, Integer, Value, divide_up
 from inferloom.backends.cpu.elements import Place
+from inferloom.backends.cpu.functions import type_of
 from inferloom.backends.cpu.microkernels import Operands, prefetching_tiles
 from inferloom.backends.cpu.packing import is_weights
 from inferloom.backends.lowering.binding import Address
@@ -47,6 +51,19 @@ def patch_size(product: Product) -> int | None:
     """The m that is fastest for this product, or None if it is better done directly."""
     if product.image is None or not is_weights(product.b) or not product.b.dtype == product.a.buffer.dtype == FLOAT32:
         return None
+    best = _fastest(product, (2, 4))
+    return best if best is None or np.isfinite(product.b.array().sum(dtype=np.float32)) else None
+
+
+def suits_integers(product: Product, filters: np.ndarray) -> bool:
+    """Whether it is faster with m = 2, and its sums fit. The zero points have been taken from `filters`."""
+    if product.image is None or filters.shape[-2] % 2 or not _fastest(product, (2,)):
+        return False
+    return bool(np.abs(filters).reshape(-1, filters.shape[-1]).sum(0, np.int64).max() * 255 * 4 < 2**31)
+
+
+def _fastest(product: Product, sizes_of_patch: Sequence[int]) -> int | None:
+    assert product.image is not None
     window, shape = product.image[1], product.b.shape
     groups, *_, channels, filters = map(int, shape)  # type: ignore[arg-type]
     if groups > 1 or [(each.taps, each.stride) for each in window] != [(3, 1)] * 2:
@@ -61,20 +78,23 @@ def patch_size(product: Product) -> int | None:
         for each in window
     ]
     costs: dict[int | None, float] = {None: 9 * max(math.prod(sides), _WEIGHT_COST)}
-    for m, most in _MOST_FILTERS.items():
+    for m in sizes_of_patch:
         patches = math.prod(_patches(side, m, each.dilation) for side, each in zip(sides, window, strict=True))
         transforms = patches * _TRANSFORM_COST * (1 / channels + 1 / filters)
-        if channels * filters <= most:
+        if channels * filters <= _MOST_FILTERS[m]:
             costs[m] = (m + 2) ** 2 * (max(patches, _WEIGHT_COST) + transforms)
-    best = min(costs, key=costs.__getitem__)
-    return best if best is None or np.isfinite(product.b.array().sum(dtype=np.float32)) else None
+    return min(costs, key=costs.__getitem__)
 
 
-def transformed_filters(product: Product, m: int) -> np.ndarray:
+def transformed_filters(filters: np.ndarray, m: int) -> np.ndarray:
     """As [1, points, channels, filters]."""
-    filters, matrix = product.b.array(), _matrices(m)[1]
+    matrix = _matrices(m)[1]
     points: np.ndarray = np.kron(matrix, matrix).astype(np.float32) @ filters.reshape(9, -1)
     return points.reshape(1, -1, *filters.shape[-2:])
+
+
+def integer_filters(filters: np.ndarray) -> np.ndarray:
+    return (4 * transformed_filters(filters, 2)).astype(np.int16)
 
 
 def winograd_kernel(given: Multiplication, table: Address, m: int) -> Kernel:
@@ -106,7 +126,11 @@ class _Winograd(Blocked):
         self._m, self._span, lanes = m, m + 2, given.tiles.lanes
         self._into, _, self._back = _matrices(m)
         self._channels: Any = self._product.depth
-        self._depth, self._vector = divide_up(self._channels, lanes) * lanes, F32.by(lanes)
+        # Memory is counted in words of 32 bits, which hold two of the inputs if they are integers.
+        self._input, self._sum = type_of(self._product.a.buffer.dtype), type_of(given.tiles.dtype)
+        self._vector = self._sum.by(lanes)
+        self._words: Any = given.depth
+        self._depth = divide_up(self._words, lanes) * lanes
         # The extra vector keeps the patches out of each other's sets in the cache.
         self._input_step, self._sum_step = (self._span**2 * each + lanes for each in (self._depth, self._width))
         self._inputs, self._sums = (self.scratch(_BLOCK * each, FLOAT32) for each in (self._input_step, self._sum_step))
@@ -121,11 +145,11 @@ class _Winograd(Blocked):
                 used = code.minimum(anyone.size(self._columns) - panel * width, width)
                 vectors = divide_up(used, tiles.lanes)
                 for point in code.range(0, points):
-                    slab = filters.at((panel * points + point) * (self._channels * width), F32)
+                    slab = filters.at((panel * points + point) * (self._words * width), F32)
                     for row, height, ahead, pace in prefetching_tiles(
-                        tiles, count, vectors, 1, self._channels, slab, width
+                        tiles, count, vectors, 1, self._words, slab, width
                     ):
-                        a = (self._pointers.at(row), 1, 1, point * self._depth, self._channels)
+                        a = (self._pointers.at(row), 1, 1, point * self._depth, self._words)
                         sums = self._sums.at(row * self._sum_step + point * width, F32)
                         operands = Operands(*a, slab, width, sums, self._sum_step, 0, ahead, pace)
                         tiles.call(anyone.pointer(self._table), height, vectors, operands)
@@ -161,14 +185,14 @@ class _Winograd(Blocked):
                 )
         patch = self._inputs.at(slot * self._input_step, F32)
         self._pointers.at(slot).store(patch)
-        for piece in place.vectors(-1, 0, self._channels, self._channels):
-            channel = piece.position[-1]
+        for piece in place.vectors(-1, 0, self._words, self._words):
+            word = piece.position[-1]
             pixels = [
-                self._pixels.at(number).load(POINTER).at(channel, F32).load(self._vector, piece.mask)
+                self._pixels.at(number).load(POINTER).at(word, F32).load(self._vector, piece.mask)
                 for number in range(span**2)
             ]
-            for point, value in enumerate(_both_ways(self._into, pixels)):
-                patch.at(channel + point * self._depth, F32).store(value)
+            for point, value in enumerate(_both_ways(self._into, [each.viewed(self._input) for each in pixels])):
+                patch.at(word + point * self._depth, F32).store(value)
 
     def _finish(self, slot: Value, first_column: Value, used: Value) -> None:
         code, m, width, place = self.code, self._m, self._width, self._recall(slot)
@@ -176,7 +200,7 @@ class _Winograd(Blocked):
             start = self._sums.at(slot * self._sum_step + column, F32)
             sums = [start.at(point * width, F32).load(self._vector) for point in range(self._span**2)]
             for number, value in enumerate(_both_ways(self._back, sums)):
-                self._results.at(column + number * width, F32).store(value)
+                self._results.at(column + number * width, F32).store(value if self._sum == F32 else value >> 2)
         (top, left), (tall, wide) = (self._corner(place, axis) for axis in (2, 3)), self._dilations.values()
         bottom, end = (place.request.size(side) for side in self._sides)
         for down in code.range(0, m):

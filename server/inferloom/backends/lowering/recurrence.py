@@ -7,12 +7,15 @@ import functools
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from inferloom.backends.lowering.base import Kind, Site, lowers
 from inferloom.backends.lowering.contractions import multiplied
 from inferloom.backends.lowering.launches import WIDEST_VECTOR, Product, Store
 from inferloom.backends.lowering.terms import (
     AS_NUMPY,
     INDEX,
+    INT32,
     Accumulator,
     Check,
     Constant,
@@ -28,16 +31,17 @@ from inferloom.backends.lowering.terms import (
 )
 from inferloom.backends.lowering.views import View
 from inferloom.graph import sizes
-from inferloom.ops.recurrence import BAD_LENGTH, recurrence
+from inferloom.ops.recurrence import BAD_LENGTH, INTEGER_LSTM, recurrence
 from inferloom.ops.views import Cut
 
 _SIDE, _ROW, _UNIT, _STEP, _SUMMED = range(5)
-_BIAS, _LENGTHS, _FIRST_HIDDEN, _FIRST_CELL, _PEEPHOLES = range(3, 8)
+_BIAS, _LENGTHS, _FIRST_HIDDEN, _FIRST_CELL, _PEEPHOLES, _SCALES = range(3, 9)
+_INT16, _LEAST_PEAK = np.dtype(np.int16), 1e-30
 # Gates take as long as their products with the usual tanh.
 _FUNCTIONS = SimpleNamespace(**vars(AS_NUMPY) | {"tanh": functools.partial(apply, "quick_tanh")})
 
 
-@lowers(Kind.WHOLE, "RNN", "GRU", "LSTM")
+@lowers(Kind.WHOLE, "RNN", "GRU", "LSTM", INTEGER_LSTM)
 def _recurrent(site: Site) -> list[View]:
     return _Recurrence(site).lower()
 
@@ -60,17 +64,19 @@ class _Recurrence:
         self._time = where(is_backwards, self._length - 1 - Position(_STEP), Position(_STEP))
 
         x, width = site.view(0), len(backwards) * gates * hidden
-        w = site.reshaped(site.view(1), (1, width, x.shape[2])).transposed((0, 2, 1))
-        inputs = multiplied(site, x, w, self._dtype).split(2, len(backwards), gates * hidden).split(3, gates, hidden)
+        if site.has(1):
+            w = site.reshaped(site.view(1), (1, width, x.shape[2])).transposed((0, 2, 1))
+            x = multiplied(site, x, w, self._dtype)
+        inputs = x.split(2, len(backwards), gates * hidden).split(3, gates, hidden)
         self._inputs = inputs.transposed((1, 0, 2, 3, 4)) if site.call["layout"] else inputs
-        self._weights = site.adjacent(site.view(2), 2, site.dtype)
+        self._weights = site.view(2) if site.view(2).is_unit(2) else site.arranged(site.view(2))
         # What the hidden state adds to each gate.
         self._gates: list[Term] = []
 
     def lower(self) -> list[View]:
         site, (sides, batch, hidden) = self._site, self._shape
-        states = [self._start(_FIRST_HIDDEN), *([self._start(_FIRST_CELL)] if site.call.name == "LSTM" else [])]
-        cell: Any = {"RNN": self._plain, "GRU": self._gated, "LSTM": self._long}[site.call.name]
+        states = [self._start(_FIRST_HIDDEN), *([self._start(_FIRST_CELL)] if self._form.gates == 4 else [])]
+        cell: Any = {1: self._plain, 3: self._gated, 4: self._long}[self._form.gates]
         cell(*states)
         # With the directions side by side, joining them needs no copy.
         order = (2, 0, 1, 3) if site.call["layout"] else (0, 2, 1, 3)
@@ -78,7 +84,9 @@ class _Recurrence:
         if self._is_live:
             site.store(history, Constant(0, site.dtype), "clear")
         self._stores.append(Store(self._now(history, [_SIDE, _ROW, _UNIT]), load(states[0]), {_UNIT: hidden}))
-        site.sweep(site.call.name, {_SIDE: sides, _ROW: batch}, {_STEP: self._form.steps}, *self._stores)
+        site.sweep(
+            site.call.name.rpartition(".")[2], {_SIDE: sides, _ROW: batch}, {_STEP: self._form.steps}, *self._stores
+        )
         states = [each if each.dtype == site.dtype else site.copy(each, None, site.dtype) for each in states]
         if site.call["layout"]:
             return [history.transposed((2, 0, 1, 3)), *(each.transposed((1, 0, 2)) for each in states)]
@@ -123,14 +131,31 @@ class _Recurrence:
         sides, batch, hidden = self._shape
         width = count * hidden
         weights = self._weights.cut([Cut(0, sides), Cut(len(self._gates) * hidden, width), Cut(0, hidden)])
-        sums = View.dense(self._dtype, (sides, batch, sizes.ceiling_divide(width, WIDEST_VECTOR) * WIDEST_VECTOR))
-        pair = load(weights, [_SIDE, _UNIT, _SUMMED]) * load(state, [_SIDE, _ROW, _SUMMED])
+        state, step = self._in_integers(state) if self._site.has(_SCALES) else (state, None)
+        dtype = INT32 if step else self._dtype
+        sums = View.dense(dtype, (sides, batch, sizes.ceiling_divide(width, WIDEST_VECTOR) * WIDEST_VECTOR))
+        pair = load(weights, [_SIDE, _UNIT, _SUMMED]).to(dtype) * load(state, [_SIDE, _ROW, _SUMMED]).to(dtype)
         product = None
         if weights.buffer.constant is not None and weights.is_static and width != 0:
             a, b = load(state, [_SIDE, _ROW, None]), weights.transposed((0, 2, 1)).split(0, sides, 1)
-            product = Product(Accumulator(self._dtype), a, {}, hidden, b, 1, _UNIT)
+            product = Product(Accumulator(dtype), a, {}, hidden, b, 1, _UNIT)
         self._stores.append(Store(load(sums), Reduce("add", 0, {_SUMMED: hidden}, pair), {_UNIT: width}, product))
-        self._gates += [load(sums, shift=SizeOf(gate * hidden)) for gate in range(count)]
+        for gate in range(count):
+            total = load(sums, shift=SizeOf(gate * hidden))
+            self._gates.append(total.to(self._dtype) * (self._part(_SCALES, gate) * step) if step else total)
+
+    def _in_integers(self, state: View) -> tuple[View, Term]:
+        """Each row in up to 16 bits, as many as its sums have room for, and what a unit of those stands for."""
+        sides, batch, hidden = self._shape
+        most = sizes.minimum(2**15 - 1, sizes.floor_divide(2**31 - 1, 255 * sizes.maximum(hidden, 1)))
+        steps = View.dense(self._dtype, (sides, batch))
+        peak = Reduce("maximum", _LEAST_PEAK, {_SUMMED: hidden}, abs(load(state, [_SIDE, _ROW, _SUMMED])))
+        self._stores.append(Store(load(steps), peak / SizeOf(most).to(self._dtype), {}))
+        # The last word of an odd row reaches one element further, where it meets a weight of zero.
+        integers = View.dense(_INT16, (sides, batch, hidden + 1))
+        rounded = apply("round", load(state) * (1 / load(steps))).to(INT32).to(_INT16)
+        self._stores.append(Store(load(integers), rounded, {_UNIT: hidden}))
+        return integers, load(steps)
 
     def _set(self, state: View, term: Term) -> None:
         self._stores.append(Store(load(state, guard=self._is_live), term, {_UNIT: self._form.hidden}))

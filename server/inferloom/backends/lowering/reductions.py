@@ -20,7 +20,6 @@ from inferloom.backends.lowering.terms import (
 )
 from inferloom.backends.lowering.views import View
 from inferloom.graph import sizes
-from inferloom.graph.sizes import Size
 from inferloom.ops.base import highest, lowest
 from inferloom.ops.normalisation import softmax_axes
 from inferloom.ops.reductions import reduced_axes
@@ -132,24 +131,22 @@ def partial_totals(
 
     Runs can be shared out, and are read in the order of memory even if `axis` is not the fastest.
     """
-    runs, count, total = _runs(x, axis, len(x.shape), element)
-    target = View.dense(runs.dtype, (*x.shape[:axis], count, *x.shape[axis + 1 :]), x.order)
-    return site.store(target, Reduce(function, 0, total, runs), "partial totals")
+    rank, size = len(x.shape), x.shape[axis]
+    count = sizes.ceiling_divide(size, _LONG_RUN if x.order[-1] == axis else _SHORT_RUN)
+    length = sizes.ceiling_divide(size, sizes.maximum(count, 1))
+    exists = None if count * length == size else Position(axis) * SizeOf(length) + Position(rank) < SizeOf(size)
+    term = element(load(x.split(axis, count, length), [*range(axis + 1), rank, *range(axis + 1, rank)], guard=exists))
+    target = View.dense(term.dtype, (*x.shape[:axis], count, *x.shape[axis + 1 :]), x.order)
+    return site.store(target, Reduce(function, 0, {rank: length}, where(exists, term, 0)), "partial totals")
 
 
 def partial_ranges(site: Site, x: View) -> tuple[View, View]:
     """The lowest and the highest of 0 and each short run of a vector, from one pass over memory."""
-    runs, count, total = _runs(x, 0, 2, lambda x: x)
+    (size,), (stride,) = x.shape, x.strides
+    count, length = sizes.ceiling_divide(size, _LONG_RUN), sizes.minimum(size, _LONG_RUN)
+    # The last run overlaps the one before, which changes no extreme and needs no guard.
+    start = apply("minimum", Position(0) * _LONG_RUN, SizeOf(size - length))
+    runs, total = load(x, [2], start * SizeOf(stride)), {2: length}
     both = where(Position(1).equals(0), Reduce("minimum", 0, total, runs), Reduce("maximum", 0, total, runs))
     pairs = site.store(View.dense(runs.dtype, (count, 2)), both, "partial ranges")
     return View(pairs.buffer, (count,), (2,), 0), View(pairs.buffer, (count,), (2,), 1)
-
-
-def _runs(x: View, axis: int, inner: int, element: Callable[[Term], Term]) -> tuple[Term, Size, dict[int, Size]]:
-    """An element, with `axis` counting the runs and `inner` going along one; how many there are; and their extent."""
-    rank, size = len(x.shape), x.shape[axis]
-    count = sizes.ceiling_divide(size, _LONG_RUN if x.order[-1] == axis else _SHORT_RUN)
-    length = sizes.ceiling_divide(size, sizes.maximum(count, 1))
-    exists = None if count * length == size else Position(axis) * SizeOf(length) + Position(inner) < SizeOf(size)
-    term = element(load(x.split(axis, count, length), [*range(axis + 1), inner, *range(axis + 1, rank)], guard=exists))
-    return where(exists, term, 0), count, {inner: length}

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from inferloom.ops.base import Call
+from inferloom.ops.base import INTERNAL, Call
 from inferloom.ops.composing import Wire, Writer
 from inferloom.ops.contrib.attention import self_attention
 from inferloom.ops.contrib.base import contrib, refuse_unless
@@ -315,14 +315,24 @@ def _lstm(
     hidden_size: Any = None,
     input_forget: Any = None,
 ) -> list[Wire]:
-    """Its matrices are [direction, depth, columns]. The inputs and the state are not rounded to bytes."""
+    """Its matrices are [direction, depth, columns]. The input is rounded to bytes, but the state keeps 16 bits."""
+    call.require(int(w.rank == r.rank == x.rank == 3), "its input and its matrices must have rank 3")
+    call.require(int(r.dtype == r_zero.dtype and r.dtype in (np.int8, np.uint8)), "R and its zero point must be bytes")
+    reals = (x, bias, first_hidden, first_cell, peepholes, r_scale)
+    call.require(int(all(each.dtype == np.float32 for each in reals if each)), "its real numbers must be float32")
+    call.require(int(not lengths or lengths.dtype == np.int32), "its sequence lengths must be int32")
 
-    def real(matrices: Wire, scale: Wire, zero: Wire) -> Wire:
-        centred = matrices.to(np.float32) - zero.to(np.float32).reshaped(matrices.size(0), 1, -1)
-        return (centred * scale.reshaped(matrices.size(0), 1, -1)).transposed(0, 2, 1)
+    def by_column(parameter: Wire, matrices: Wire) -> Wire:
+        columns: Wire = g.Expand(parameter.reshaped(matrices.size(0), -1), g.joined(matrices.size(0), matrices.size(2)))
+        return columns
 
-    weights, states = (real(w, w_scale, w_zero), real(r, r_scale, r_zero)), (first_hidden, first_cell)
-    results: list[Wire] = g.LSTM(x, *weights, bias, lengths, *states, peepholes, outputs=3, **call.attributes)
+    joined = w.transposed(1, 0, 2).reshaped(w.size(1), -1)
+    b = joined, by_column(w_scale, w).reshaped(-1), by_column(w_zero, w).reshaped(-1)
+    shares = _real_product(g, g.DynamicQuantizeLinear(x, outputs=3), b, None, x.dtype)
+    centred = r.transposed(0, 2, 1).to(np.int16) - g.Unsqueeze(by_column(r_zero, r), [2]).to(np.int16)
+    inputs = shares, None, centred, bias, lengths, first_hidden, first_cell, peepholes, by_column(r_scale, r)
+    attributes: dict[str, Any] = {"direction": "forward"} | call.attributes
+    results: list[Wire] = g.IntegerLSTM(*inputs, outputs=3, domain=INTERNAL, version=1, **attributes)
     return results
 
 
