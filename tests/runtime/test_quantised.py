@@ -1,9 +1,12 @@
 """Quantised layers: the reference against ONNX Runtime, and the kernels against the reference."""
 
+import dataclasses
+
 import ml_dtypes
 import numpy as np
 import pytest
 
+import inferloom
 from inferloom.backends.cpu.target import host
 from tests.runtime.harness import assert_close, assert_compiled, build, cpu_loaders, on_cpu, reference
 from tests.runtime.oracle import onnx_runtime
@@ -55,3 +58,20 @@ def test_four_bit_weights_beside_bytes_reach_the_integer_kernels():
     network, feeds = on_cpu(host())(model), {"x": np.arange(21, dtype=np.uint8).reshape(3, 7) * 12}
     assert "MatMulInteger" in network.steps[-1].kernel
     assert_close(network.run(feeds), onnx_runtime(model, optimise=False)(feeds))
+
+
+@pytest.mark.parametrize(
+    ("name", "weights", "message"),
+    [
+        ("gemm, uint8", {"ks": np.ones(10, "f")}, "do not broadcast"),
+        ("gemm, uint8", {"k": np.ones((11, 36), "int8")}, "cannot be multiplied"),
+        ("attention with a mask", {"k": np.ones((21, 62), "uint8")}, "not three matrices"),
+        ("an LSTM", {"r": np.ones((1, 18, 76), "int8")}, "its R has shape"),
+        ("an LSTM", {"w": np.ones((1, 7, 75), "int8")}, "does not fit R"),
+        ("an LSTM", {"r": np.ones((1, 19, 76), "f")}, "must be bytes"),
+    ],
+)
+def test_weights_that_do_not_fit_are_refused(name, weights, message):
+    case = next(case for case in (*CASES, *RECURRENT) if case.name == name)
+    with pytest.raises(inferloom.Error, match=message):
+        on_cpu(host())(dataclasses.replace(case, weights=case.weights | weights).model)

@@ -1,5 +1,7 @@
 """One network with every layer that ONNX Runtime's quantiser knows, as it writes it under its various options."""
 
+# ruff: noqa: E501
+
 import numpy as np
 import onnx
 import pytest
@@ -15,18 +17,19 @@ _BODY = """
     s = Sigmoid(d); g = Mul(d, s); l = LeakyRelu(g); a = Add(l, r); pooled = MaxPool<kernel_shape=[2,2], strides=[2,2]>(a)
     left, right = Split<axis=1>(pooled); smooth = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1]>(left)
     joined = Concat<axis=1>(right, smooth); near = Resize(joined, , twice); blend = Resize<mode="linear">(joined, , twice)
-    chosen = Where(channels, near, blend); clipped = Clip(chosen, low, high); up = ConvTranspose(clipped, tk)
+    u = Abs(near); v = Neg(blend); chosen = Where(channels, u, v); clipped = Clip(chosen, low, high); up = ConvTranspose(clipped, tk)
     image = InstanceNormalization(up, gain, gain); mean = GlobalAveragePool(a); flat = Flatten(mean)
     dense = Gemm<transB=1>(flat, w, kb); rows = Gather(table, ids); tall = Unsqueeze(dense, one); mixed = Add(rows, tall)
     normed = LayerNormalization(mixed, kb); turned = Transpose<perm=[0,2,1]>(normed); scores = MatMul(normed, turned)
     small = Mul(scores, tenth); p = Softmax(small); values = MatMul(p, rows); text = MatMul(values, w)"""
 _INPUTS = {"x": "float[n,3,9,9]", "ids": "int64[n,5]"}
-_BYTES = {"quant_format": QuantFormat.QOperator, "activation_type": QuantType.QUInt8}
+_OPERATORS = {"quant_format": QuantFormat.QOperator}
+_BYTES = _OPERATORS | {"activation_type": QuantType.QUInt8}
 _STATIC = {
     "QDQ": {},
     "QOperator": _BYTES | {"per_channel": True},
     "QOperator everywhere": _BYTES | {"weight_type": QuantType.QUInt8, "extra_options": {"ForceQuantizeNoInputCheck": True}},
-    "QOperator, signed": {"quant_format": QuantFormat.QOperator},
+    "QOperator, signed": _OPERATORS,
     "QDQ by channel, symmetric": {"per_channel": True, "extra_options": {"ActivationSymmetric": True}},
     "QDQ of com.microsoft": {"extra_options": {"UseQDQContribOps": True, "DedicatedQDQPair": True}},
     "QDQ round float weights": {"extra_options": {"AddQDQPairToWeight": True, "QDQKeepRemovableActivations": True}},

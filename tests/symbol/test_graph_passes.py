@@ -58,6 +58,17 @@ def test_types_spread_both_ways_and_the_rest_are_counted(sym):
     assert graph.attr("dtype") == [*["float16"] * 4, None, "int64"] and graph.attr("dtype_num_unknown_nodes") == 1
 
 
+def test_fused_norms_and_roundings_come_back_in_standard_operators(sym):
+    body = """m = ReduceMean(x, first); d = Sub(x, m); p = Mul(d, d); v = ReduceMean(p, first); e = Add(v, s)
+        r = Sqrt(e); n = Div(d, r); q = QuantizeLinear(n, s); f = DequantizeLinear(q, s); t = Transpose(f)
+        k = QuantizeLinear(t, s); y = DequantizeLinear(k, s)"""
+    model, feeds = build(body, {"x": "float[5,3]"}, {"first": [0], "s": 0.125}), {"x": noise(5, 3)}
+    before = sym.from_onnx(model)
+    after = applied(sym, before, ["keep_integers", "fuse", "tabulate_bytes", "prune"]).symbol
+    assert not [name for name in operators(after) if "." in name]
+    np.testing.assert_array_equal(run(after, feeds)[0], run(before, feeds)[0])
+
+
 def test_a_conflict_names_the_node(sym):
     x = sym.variable("x", (2, 3), "float32")
     with refused(r"'product' \(MatMul\): shapes \[2, 3\] and \[2, 3\] cannot be multiplied"):

@@ -87,7 +87,7 @@ def recurrence(call: Call, x: Tensor, w: Tensor, r: Tensor, *optional: Tensor) -
         "P": (count, 3 * hidden),
         "scale of R": (count, gates * hidden),
     }
-    if w is None:
+    if call.name == INTEGER_LSTM:
         call.same(x.shape[2:], (count * gates * hidden,), "its W gives the shape {}, which does not fit R", x.shape)
     for (name, shape), given in zip(expected.items(), (w, r, *optional), strict=False):
         if given is not None:
@@ -154,6 +154,15 @@ def _run(call: Call, *inputs: Any) -> list[np.ndarray]:
     return [each.astype(inputs[0].dtype) for each in results[: call.output_count]]
 
 
+def _integer_results(call: Call, *inputs: Fact | None) -> list[Fact]:
+    """It has no schema to check its inputs."""
+    types = ("float32", None, "int16", "float32", "int32", *["float32"] * 4)
+    fits = len(inputs) == len(types) and all(inputs[slot] for slot in (0, 2, 8))
+    fits = fits and all(not each or str(each.dtype) == name for each, name in zip(inputs, types, strict=True))
+    call.require(int(fits and not call["layout"]), "its real numbers must be float32, and its sequence lengths int32")
+    return [Fact(np.dtype(np.float32)) for _ in range(call.output_count)]
+
+
 for _name in ("RNN", "GRU", "LSTM"):
     define(_name, _run, _shapes)
-define(INTEGER_LSTM, _run, _shapes, facts=lambda call, x, *others: [Fact(x.dtype) for _ in range(call.output_count)])
+define(INTEGER_LSTM, _run, _shapes, facts=_integer_results)

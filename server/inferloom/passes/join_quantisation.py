@@ -22,6 +22,8 @@ _UNFIT = "its scale is not a fixed float32 for each tensor or axis, or its integ
 
 @fusing_rule("QuantizeLinear")
 def join_quantise(node: ir.Node, context: Context) -> str | None:
+    if not context.may_fuse:
+        return None
     if not (parameters := fixed_parameters(node)):
         return _UNFIT
     substitute(node.outputs[0], _pointwise(Draft(node), node, operands(node)[0], parameters, fact(node.outputs[0])))
@@ -30,6 +32,8 @@ def join_quantise(node: ir.Node, context: Context) -> str | None:
 
 @fusing_rule("DequantizeLinear")
 def join_dequantise(node: ir.Node, context: Context) -> str | None:
+    if not context.may_fuse:
+        return None
     if not (parameters := fixed_parameters(node)):
         return _UNFIT
     x, y = operands(node)[0], node.outputs[0]

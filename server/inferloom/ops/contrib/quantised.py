@@ -318,9 +318,6 @@ def _lstm(
     """Its matrices are [direction, depth, columns]. The input is rounded to bytes, but the state keeps 16 bits."""
     call.require(int(w.rank == r.rank == x.rank == 3), "its input and its matrices must have rank 3")
     call.require(int(r.dtype == r_zero.dtype and r.dtype in (np.int8, np.uint8)), "R and its zero point must be bytes")
-    reals = (x, bias, first_hidden, first_cell, peepholes, r_scale)
-    call.require(int(all(each.dtype == np.float32 for each in reals if each)), "its real numbers must be float32")
-    call.require(int(not lengths or lengths.dtype == np.int32), "its sequence lengths must be int32")
 
     def by_column(parameter: Wire, matrices: Wire) -> Wire:
         columns: Wire = g.Expand(parameter.reshaped(matrices.size(0), -1), g.joined(matrices.size(0), matrices.size(2)))

@@ -27,6 +27,10 @@ def _standard(node: ir.Node, out: Emitter) -> Expression | None:
         call, (q, k, v, *mask) = Call(node), inputs
         weights = out.Softmax(sum(mask, out.MatMul(q, k) * call["scale"]))
         return out.MatMul(out.Where(out.IsNaN(weights, dtype=BOOL), 0, weights) if call["zero_nan"] else weights, v)
+    if node.domain == INTERNAL and node.op_type in ("LayerNormalization", "RMSNormalization"):
+        call, (x,) = Call(node), inputs
+        x = x - x.mean(call["axes"]) if node.op_type == "LayerNormalization" else x
+        return x / out.Sqrt((x * x).mean(call["axes"]) + call["epsilon"])
     if node.op_type == "LayerNormalization" and len(inputs) == 1:
         call = Call(node)
         ones = out.constant(1, y.dtype).expand(y.shape[call["axis"] :])
