@@ -10,7 +10,7 @@ import inferloom
 from inferloom.backends.cpu.target import host
 from tests.runtime.harness import assert_close, assert_compiled, build, cpu_loaders, on_cpu, reference
 from tests.runtime.oracle import onnx_runtime
-from tests.runtime.quantised_cases import CASES, RECURRENT, check
+from tests.runtime.quantised_cases import CASES, RECURRENT, Quantised, check
 
 # Each case of signed bytes has an unsigned twin.
 every_case = pytest.mark.parametrize(
@@ -42,6 +42,15 @@ def test_recurrent_layers(load, case):
     # ONNX Runtime rounds the state to bytes.
     for feeds in case.requests:
         assert_close(network.run(feeds), onnx_runtime(case.model)(feeds), 2e-2)
+
+
+@pytest.mark.parametrize(("kind", "mode"), [("uint8", "linear"), ("int8", "cubic")])
+def test_bytes_are_blended_and_then_rounded(kind, mode):
+    body, inputs = f'y = Resize<mode="{mode}">(x, , factors)', {"x": f"{kind}[n,3,5,w]"}
+    case = Quantised(mode, body, inputs, {"n": [1, 2], "w": [1, 19]}, {"factors": np.float32([1, 1, 2, 4])})
+    network = on_cpu(host())(case.model)
+    assert_compiled(network)
+    check(network, case, reference(case.model).run)
 
 
 def test_an_inner_tensor_that_a_plan_would_skip_can_still_be_asked_for():

@@ -7,7 +7,8 @@ from typing import Any
 
 from inferloom.backends.lowering.base import Formula, Kind, Site, floats_only, lowers
 from inferloom.backends.lowering.launches import Store
-from inferloom.backends.lowering.terms import AS_NUMPY, INDEX, Position, SizeOf, Term, apply, load
+from inferloom.backends.lowering.quantisation import quantised
+from inferloom.backends.lowering.terms import AS_NUMPY, FLOAT32, INDEX, Position, SizeOf, Term, apply, load
 from inferloom.backends.lowering.views import View
 from inferloom.graph import sizes
 from inferloom.ops.base import Call
@@ -18,7 +19,8 @@ _AXES_AT_ONCE = 2
 
 
 def _refusal(call: Call, x: Any, *arguments: Any) -> str | None:
-    return None if call["mode"] == "nearest" else floats_only(call, x)
+    is_quantised = x.dtype.kind in "iu" and x.dtype.itemsize == 1
+    return None if call["mode"] == "nearest" or is_quantised else floats_only(call, x)
 
 
 @lowers(Kind.HEAVY, "Resize", "Upsample", refusal=_refusal)
@@ -30,7 +32,8 @@ def _resize(site: Site) -> Formula:
         shape = tuple(changed[axis].length if axis in changed else size for axis, size in enumerate(x.shape))
         term = _resampled(site, x, order, changed)
         x = site.store(View.dense(x.dtype if call["mode"] == "nearest" else term.dtype, shape, order), term, call.name)
-    return Formula(_resampled(site, x, order, last), order)
+    y = _resampled(site, x, order, last)
+    return Formula(quantised(y, None, site.dtype) if y.dtype.kind == "f" and site.dtype.kind in "iu" else y, order)
 
 
 def _fastest(x: View, order: Sequence[int], changed: dict[int, Stretch]) -> int | None:
@@ -59,7 +62,8 @@ def _resampled(site: Site, x: View, order: Sequence[int], changed: dict[int, Str
 
     def blend(remaining: list[Any], shift: Term | None) -> Term:
         if not remaining:
-            return load(x, axes, shift)
+            element = load(x, axes, shift)
+            return element.to(FLOAT32) if site.call["mode"] != "nearest" and element.dtype.kind in "iu" else element
         parts = [(blend(remaining[1:], shift + step if shift else step), weight) for step, weight in remaining[0]]
         return functools.reduce(
             operator.add, (part * weight.to(part.dtype) if weight else part for part, weight in parts)
