@@ -4,6 +4,8 @@ from tests.generation.networks import VOCABULARY, decoder
 from tests.text.tiny import write as write_files
 
 CONTEXT = 1024
+# Tokens, layers, keys and values, heads, their size, float32.
+PAGE_BYTES = 64 * 2 * 2 * 2 * 16 * 4
 BOS, EOS, END_OF_TURN = 256, 257, 258
 SPECIALS = ["<s>", "</s>", "<|end|>"]
 # Tokens of several bytes, which no text is split into. The network's last few ids have no token at all.

@@ -11,6 +11,7 @@ import pytest
 
 from benchmarks import programs
 from inferloom_client import Client
+from tests.chat import tiny as tiny_decoder
 from tests.deploy.outside import DIGITS, MARKS, ROOT, SEVEN, program, run
 from tests.protocol import models
 from tests.server.calls import call
@@ -25,7 +26,10 @@ def server(tmp_path_factory):
     recurrent = models.write(tmp_path_factory.mktemp("models") / "recurrent", {1: models.recurrent()})
     (recurrent / "model.toml").write_text('state = { total = "next_total", product = "next_product" }')
     embedder = tiny.write(recurrent.with_name("embedder"), tiny.encoder())
-    with serve(DIGITS, recurrent, embedder, *HTTP, "--allow-folder", DIGITS.parent, "--allow-shared-memory") as running:
+    decoder = tiny_decoder.write(recurrent.with_name("decoder"))
+    with serve(
+        DIGITS, recurrent, embedder, decoder, *HTTP, "--allow-folder", DIGITS.parent, "--allow-shared-memory"
+    ) as running:
         yield running
 
 
@@ -42,6 +46,14 @@ def test_langchain(server):
     answer = run(python, "-P", Path(__file__).with_name("langchain_side.py"), f"{server.url}/v1", "embedder", *texts)
     with Client(server.address) as client:
         assert json.loads(answer) == client.embed("embedder", [*texts, texts[0]]).tolist()
+
+
+def test_langchain_chat(server):
+    python = programs.from_pypi("langchain", ["langchain-openai==1.8.11"]) / "bin/python"
+    answer = run(python, "-P", Path(__file__).with_name("langchain_chat_side.py"), f"{server.url}/v1", "decoder", "Hi")
+    with Client(server.address) as client:
+        pieces = [*client.generate("decoder", messages=[{"role": "user", "content": "Hi"}], max_tokens=20)]
+    assert json.loads(answer) == [["".join(piece.text for piece in pieces), pieces[-1].generated_tokens]] * 2
 
 
 def test_the_openapi_description_is_valid(server):

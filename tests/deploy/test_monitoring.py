@@ -11,6 +11,7 @@ import pytest
 import yaml
 
 from inferloom_client import Client, InferloomError
+from tests.chat import tiny
 from tests.deploy.outside import DEPLOY, DIGITS, MARKS, SEVEN, compose, eventually, program, run, running
 from tests.server_process import free_port, serve
 
@@ -28,7 +29,7 @@ def queries():
     """As Grafana and the adapter would send them. An alert loses its threshold, or a healthy server would not match."""
     dashboard = json.loads((DEPLOY / "grafana/dashboard.json").read_text())
     for target in (target for panel in dashboard["panels"] for target in panel["targets"]):
-        yield target["expr"].replace("$__rate_interval", "1m").replace("$model", "digits")
+        yield target["expr"].replace("$__rate_interval", "1m").replace("$model", "digits|decoder")
     for variable in dashboard["templating"]["list"]:
         yield re.sub(r"label_values\((.*), (\w+)\)", r'\1{\2!=""}', variable["query"])
     for alert in ALERTS:
@@ -62,11 +63,12 @@ def test_every_query_finds_its_series(folder, tmp_path):
 
     def has_seen_traffic():
         client.infer("digits", image)
+        list(client.generate("decoder", "a", max_tokens=2, ignore_eos=True))
         with suppress(InferloomError):
             client.infer("digits", {"image": [[[[0.0]]]]}, version=1, outputs=["absent"])
         return finds('rate(inferloom_requests_total{model="digits",outcome="invalid_argument"}[1m]) > 0')
 
-    with serve(DIGITS) as server, Client(server.address) as client:
+    with serve(DIGITS, tiny.write(tmp_path / "decoder")) as server, Client(server.address) as client:
         target = urllib.parse.urlsplit(server.metrics_url).netloc
         labels = {"namespace": "default", "pod": "one"}
         (folder / "targets.yaml").write_text(json.dumps([{"targets": [target], "labels": labels}]))

@@ -1,5 +1,5 @@
 """Good, bad, cancelled and oversized requests, with reloads, at up to ten times the load that the server can serve.
-Beside them run sequences, readers that stall, and storms of cancellations.
+Beside them run sequences, readers that stall, storms of cancellations, and generation with clients that leave.
 
 It holds if there is no wrong answer, crash or hang, and if no minute's median of resident memory is 5% above the second
 minute's. Moments when a reload holds two copies of MiniLM count towards the peak, not the medians.
@@ -20,12 +20,23 @@ from inferloom_client import AsyncClient
 from tests.server import graphs
 from tests.server_process import serve
 from tests.soak.clients import MAX_QUEUED_BYTES, Clients, write_models
+from tests.soak.generation import Generations, write_decoder
 from tests.soak.traffic import MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES, Traffic
 
 # Multiples of the capacity, for equal parts of each round. A round ends gently, so that the next starts unqueued.
 LOADS = (1, 2, 10, 0.5, 0.5)
 ROUND_SECONDS = 20
 MOST_GROWTH = 0.05
+EMPTY_WHEN_IDLE = (
+    "queue_depth",
+    "queued_bytes",
+    "unsent_reply_bytes",
+    "state_bytes",
+    "throttled_requests",
+    "kv_pages_used",
+    "generations_running",
+    "generations_waiting",
+)
 
 
 async def offer(traffic, tasks, rate, seconds):
@@ -61,11 +72,13 @@ def judge_memory(samples, seconds):
     return [f"resident memory grew by {growth:.1%}"] if growth >= MOST_GROWTH else []
 
 
-async def soak(server, minilm, scales, seconds):
+async def soak(server, minilm, scales, decoder, seconds):
     async with AsyncClient(server.address, reconnect_timeout=0) as client:
         traffic = Traffic(client, minilm, scales)
         clients = Clients(server, client, traffic)
+        generations = Generations(server, client, traffic, decoder)
         await traffic.prepare()
+        await generations.prepare()
         capacity = await traffic.capacity(min(10, seconds / 5))
         print(f"Capacity: {capacity:.0f} requests/s. Soaking for {seconds:.0f} s.", flush=True)
         rounds, start = max(1, round(seconds / ROUND_SECONDS)), time.monotonic()
@@ -78,6 +91,7 @@ async def soak(server, minilm, scales, seconds):
         async with asyncio.TaskGroup() as tasks:
             periods = {sample: 0.5, traffic.streamed: 1, traffic.swap: 2, traffic.oversized: 3, traffic.reload: 17}
             periods |= {clients.sequence: 0.2, clients.stall: 0.5, clients.storm: 4}
+            periods |= {generations.crowd: 0.5, generations.reload: 13}
             for action, interval in periods.items():
                 tasks.create_task(repeat(action, interval, start + seconds))
             for _ in range(rounds):
@@ -92,7 +106,8 @@ async def soak(server, minilm, scales, seconds):
     faults += judge_memory(resident, seconds)
     faults += clients.judge_storms()
     await asyncio.sleep(1)
-    for name in ("queue_depth", "queued_bytes", "unsent_reply_bytes", "state_bytes", "throttled_requests"):
+    faults += generations.judge()
+    for name in EMPTY_WHEN_IDLE:
         if held := server.metric(f"inferloom_{name}"):
             faults.append(f"the idle server's {name} is still {held:.0f}")
     return faults
@@ -108,9 +123,10 @@ def main():
     flags += ["--max-queued-bytes", MAX_QUEUED_BYTES]
     with tempfile.TemporaryDirectory() as folder:
         write_models(served := Path(folder, "served"))
+        decoder = write_decoder(served)
         scales = {factor: graphs.save(graphs.scale(factor), Path(folder, f"{factor}.onnx")) for factor in (2, 3)}
         with serve(f"minilm={minilm}", served, "--allow-folder", minilm.parent, *flags) as server:
-            faults = uvloop.run(soak(server, minilm, scales, seconds))
+            faults = uvloop.run(soak(server, minilm, scales, decoder, seconds))
             server.process.terminate()
             if code := server.process.wait(60):
                 faults.append(f"the server's exit code was {code}")

@@ -163,14 +163,16 @@ class TextLimits:
         TextSettings.max_text_bytes
     )
     max_generations: Annotated[
-        int, flag("--max-generations", "The most texts that one model generates at once. Others wait.", min=1)
-    ] = TextSettings.max_generations
+        int | None, flag("--max-generations", "The most texts that one model generates at once. Others wait.", min=1)
+    ] = None
     token_budget: Annotated[
-        int, flag("--token-budget", "The tokens in a step of generation, while a stream waits for its next.", min=1)
-    ] = TextSettings.token_budget
+        int | None,
+        flag("--token-budget", "The tokens in a step of generation, while a stream waits for its next.", min=1),
+    ] = None
     max_cache_tokens: Annotated[
-        int, flag("--max-cache-tokens", "The size of one model's KV cache. 0 leaves it to the memory budget.", min=0)
-    ] = TextSettings.max_cache_tokens
+        int | None,
+        flag("--max-cache-tokens", "The size of one model's KV cache. 0 leaves it to the memory budget.", min=0),
+    ] = None
 
 
 @dataclass(frozen=True)

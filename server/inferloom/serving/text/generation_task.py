@@ -19,6 +19,7 @@ from inferloom.serving.text.tokeniser import Vocabulary
 from inferloom_client.companions import TOKENIZER
 
 _MOST_STOPS, _LONGEST_STOP, _MOST_LOGPROBS, _MOST_MESSAGES = 32, 256, 20, 16384
+_LIMITS = {"max_streams": "max_generations", "token_budget": "token_budget", "max_cache_tokens": "max_cache_tokens"}
 
 
 class GenerationTask:
@@ -31,7 +32,7 @@ class GenerationTask:
         definition = files.text(TOKENIZER) if TOKENIZER in files else None
         self._vocabulary = vocabulary = None if definition is None else Vocabulary(definition)
         decoder = find_decoder(engine, progress)
-        limits = Limits(settings.max_generations, settings.token_budget, settings.max_cache_tokens)
+        limits = Limits(**{field: value for field, key in _LIMITS.items() if (value := getattr(settings, key))})
         self.generator, self._size = Generator(decoder, limits), decoder.vocabulary_size
         self._context, self._sampling = settings.max_length or stated.context, stated.sampling
         # A chat model's tokeniser may name the end of a turn, where its other files name only the end of a document.

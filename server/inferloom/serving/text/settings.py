@@ -12,10 +12,10 @@ class TextSettings:
 
     max_texts: int = 2048
     max_text_bytes: int = 1 << 20
-    # The fields of a generator's `Limits`.
-    max_generations: int = 64
-    token_budget: int = 96
-    max_cache_tokens: int = 0
+    # The fields of a generator's `Limits`, whose defaults hold for those that are None.
+    max_generations: int | None = None
+    token_budget: int | None = None
+    max_cache_tokens: int | None = None
     # One of TASKS, or "none".
     task: str | None = None
     pooling: str | None = None
