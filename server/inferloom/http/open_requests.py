@@ -165,9 +165,10 @@ class RestRequest(OpenRequest):
             reply.outputs.append(
                 entry := ResponseOutput(output.name, open_tensors.datatype_of(array.dtype), [*array.shape])
             )
+            # Triton's C++ client takes any output that has parameters for a binary one.
             if output.shared:
-                entry.parameters = dict(zip(replies.PLACE_PARAMETERS, output.shared, strict=True))
-            elif self._is_binary(output):
+                continue
+            if self._is_binary(output):
                 binary.append(open_tensors.to_raw(array))
                 entry.parameters = {"binary_data_size": len(binary[-1])}
             else:

@@ -15,9 +15,6 @@ from inferloom_client.codec import MAX_MESSAGE_BYTES, Payload
 from inferloom_client.framing import frame
 from inferloom_client.v1.open_inference_pb2 import ModelInferResponse, ModelStreamInferResponse
 
-# Those that name the fields of a `Range`.
-PLACE_PARAMETERS = ("shared_memory_region", "shared_memory_offset", "shared_memory_byte_size")
-
 # Clients wait for this on a stream, since one of Triton's models may answer a request several times.
 _FINAL = ModelInferResponse(parameters={"triton_final_response": {"bool_param": True}}).SerializeToString()  # type: ignore[dict-item]
 _ID = ModelInferResponse.ID_FIELD_NUMBER
@@ -85,8 +82,10 @@ def _serialize_model(name: str, version: int) -> bytes:
 def _serialize_tensor(output: Output, dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
     reply = ModelInferResponse()
     parameters = reply.outputs.add(name=output.name, datatype=open_tensors.datatype_of(dtype), shape=shape).parameters
-    for name, value in zip(PLACE_PARAMETERS, output.shared or (), strict=False):
-        setattr(parameters[name], "string_param" if isinstance(value, str) else "int64_param", value)
+    if output.shared:
+        parameters["shared_memory_region"].string_param = output.shared.region
+        parameters["shared_memory_offset"].int64_param = output.shared.offset
+        parameters["shared_memory_byte_size"].int64_param = output.shared.size
     return reply.SerializeToString()
 
 
