@@ -49,7 +49,8 @@ def measure(settings: Settings) -> Iterator[Row]:
 
 def measure_http(settings: Settings) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
-        onnx.save(onnx.parser.parse_model(_IDENTITY), file := Path(folder, f"{MODEL}.onnx"))
+        # perf_analyzer writes JSON only for a model with a batch dimension.
+        onnx.save(onnx.parser.parse_model(_IDENTITY.replace("[n]", "[b, n]")), file := Path(folder, f"{MODEL}.onnx"))
         with serve(file, *HTTP, *settings.server_flags) as server:
             for form in ("binary", "json"):
                 forms = ("--input-tensor-format", form, "--output-tensor-format", form)
