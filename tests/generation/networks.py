@@ -19,9 +19,16 @@ _LENGTHS = """sum = ReduceSum<keepdims=0>(attention_mask, one); less = Sub(sum, 
 _HEADS = "{x}r = Reshape({x}, by_head); {x}h = Transpose<perm=[0,2,1,3]>({x}r)"
 _REPEATED = """{present} = Concat<axis=2>({past}, {x}h); {x}u = Unsqueeze({present}, two); {x}e = Expand({x}u, twice)
     {x}all = Reshape({x}e, four_heads)"""
-_SPELT_OUT = """t{n} = Transpose<perm=[0,1,3,2]>(k{n}all); s{n} = MatMul(q{n}h, t{n}); m{n} = Add(s{n}, mask)
+_SPELT_OUT = """t{n} = Transpose<perm=[0,1,3,2]>(k{n}all); s{n} = MatMul(q{n}h, t{n})
     {softmax}; o{n} = MatMul(p{n}, v{n}all); j{n} = Transpose<perm=[0,2,1,3]>(o{n})
     a{n} = Reshape(j{n}, joined)"""
+_SOFTMAXES = {
+    "plain": "m{n} = Add(s{n}, mask); p{n} = Softmax(m{n})",
+    "unfused": "m{n} = Add(s{n}, mask); w{n} = Softmax(m{n}); p{n} = Mul(w{n}, w{n})",
+    "eager": """e{n} = Div(s{n}, cap); h{n} = Tanh(e{n}); c{n} = Mul(h{n}, cap); far{n} = Cast<to=1>(keys)
+        b{n} = Sin(far{n}); l{n} = Add(c{n}, b{n}); m{n} = Where(seen, l{n}, lowest); f{n} = Cast<to=1>(m{n})
+        w{n} = Softmax(f{n}); p{n} = Cast<to=1>(w{n})""",
+}
 _MASK = """length = Shape<start=1>(attention_mask); end = Squeeze(length); keys = Range(zero, end, step)
     places = Unsqueeze(position_ids, outer); seen = LessOrEqual({keys}, places); mask = Where(seen, nothing, lowest)
     word = Gather(words, input_ids); place = Gather(positions, position_ids); x0 = Add(word, place)"""
@@ -31,7 +38,8 @@ def decoder(spelling):
     """`grouped` is the genai builder's spelling, and `spelt out` optimum's.
 
     The others are `spelt out` with something that matters to generation: `quantised` scales all new tokens together,
-    `unfused` changes the softmax's result, and `bidirectional` lets tokens see those after them.
+    `unfused` changes the softmax's result, `eager` caps, biases and selects scores, and `bidirectional` lets tokens
+    see those after them.
     """
     random = np.random.default_rng(0)
 
@@ -54,7 +62,7 @@ def decoder(spelling):
         inputs["position_ids"] = "int64[b,s]"
         weights |= {"positions": drawn(1024, _WIDTH), "zero": 0, "step": 1, "outer": [1, 3], "two": [2]}
         weights |= {"nothing": 0.0, "lowest": -3e38, "twice": [1, 1, 2, 1, 1], "four_heads": [0, 4, -1, 16]}
-        weights |= {"by_head": [0, 0, -1, 16], "joined": [0, 0, _WIDTH]}
+        weights |= {"by_head": [0, 0, -1, 16], "joined": [0, 0, _WIDTH], "cap": 5.0}
     presents = []
     for n in range(_LAYERS):
         lines.append(f"n{n} = LayerNormalization(x{n}, g)")
@@ -77,9 +85,7 @@ def decoder(spelling):
         if is_grouped:
             lines.append(_GROUPED.format(n=n))
         else:
-            softmax = (
-                f"w{n} = Softmax(m{n}); p{n} = Mul(w{n}, w{n})" if spelling == "unfused" else f"p{n} = Softmax(m{n})"
-            )
+            softmax = _SOFTMAXES.get(spelling, _SOFTMAXES["plain"]).format(n=n)
             lines.append(_SPELT_OUT.format(n=n, softmax=softmax))
         lines.append(f"d{n} = MatMul(a{n}, down{n}); x{n + 1} = Add(x{n}, d{n})")
         weights[f"down{n}"] = drawn(_WIDTH, _WIDTH)

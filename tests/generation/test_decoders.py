@@ -24,7 +24,13 @@ loaded = functools.cache(lambda spelling: load_decoder(decoder(spelling)))
 
 @pytest.mark.parametrize(
     ("spelling", "reason"),
-    [("grouped", ""), ("spelt out", ""), ("unfused", "does not go straight"), ("bidirectional", "is not causal")],
+    [
+        ("grouped", ""),
+        ("spelt out", ""),
+        ("eager", ""),
+        ("unfused", "does not go straight"),
+        ("bidirectional", "is not causal"),
+    ],
 )
 def test_logits_are_those_of_onnx_runtime(spelling, reason):
     assert reason in loaded(spelling).reason and bool(reason) == bool(loaded(spelling).reason)
