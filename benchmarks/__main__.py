@@ -35,6 +35,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--threads", nargs="+", type=positive, default=sorted({1, machine.cores()}), help="the thread counts to try")
     add("--rounds", type=positive, default=5, help="how many turns each contestant gets")
     add("--backends", nargs="+", default=["cpu", "reference"], help="inferloom's back ends, in order of preference")
+    add("--no-peers", action="store_true", help="time only inferloom, in the section generation")
     return parser.parse_args()
 
 
@@ -65,7 +66,12 @@ def main() -> None:
     console.print(machine.describe())
     with tempfile.TemporaryDirectory() as cache_dir:
         settings = Settings(
-            arguments.networks, arguments.threads, arguments.rounds, arguments.backends, Path(cache_dir)
+            arguments.networks,
+            arguments.threads,
+            arguments.rounds,
+            arguments.backends,
+            Path(cache_dir),
+            not arguments.no_peers,
         )
         for name in arguments.sections:
             show(SECTIONS[name], settings, console)

@@ -1,11 +1,15 @@
 """Seeded inputs for the networks: the same arguments always give the same arrays."""
 
+from itertools import chain, cycle, islice
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw
+from tokenizers import Tokenizer
 
 Tensors = dict[str, np.ndarray]
+
+PROSE = Path(__file__).with_name("prose.txt")
 
 # MiniLM and BERT share a vocabulary. The ids below the words are special or were never trained.
 _PADDING, _START, _END = 0, 101, 102
@@ -38,6 +42,13 @@ def sentences(count: int, *, seed: int = 0, repeating: bool = False) -> list[Ten
 
 def noise(name: str, *shape: int, seed: int = 0) -> Tensors:
     return {name: np.random.default_rng(seed).standard_normal(shape, dtype=np.float32)}
+
+
+def prose(tokenizer_file: Path, length: int, *, chapter: int = 1) -> list[int]:
+    """The ids of a story, told as often as it takes. Chapters differ from their first tokens on."""
+    tokenizer = Tokenizer.from_file(str(tokenizer_file)).compile()
+    heading, story = (tokenizer.encode(each).ids for each in (f"{chapter}\n\n", PROSE.read_text()))
+    return list(islice(chain(heading, cycle(story)), length))
 
 
 def decoding(batch: int, length: int, past: int, *, seed: int = 0) -> Tensors:

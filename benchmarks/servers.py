@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from tritonclient.grpc import InferenceServerClient, InferInput
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
@@ -28,6 +28,9 @@ MODEL = "measured"
 _PYTRITON = "nvidia-pytriton==0.7.0"
 _PAUSE_SECONDS = 0.2
 _WINDOW_MILLISECONDS = 1000
+
+_Contestant = TypeVar("_Contestant")
+_Run = TypeVar("_Run")
 
 
 class Figures(NamedTuple):
@@ -62,13 +65,15 @@ def drive_in_turns(addresses: Mapping[str, str], options: Sequence[object], roun
     return in_turns(addresses, lambda address: drive(address, options), rounds)
 
 
-def in_turns(addresses: Mapping[str, str], turn: Callable[[str], Figures], rounds: int) -> dict[str, list[Figures]]:
+def in_turns(
+    contestants: Mapping[str, _Contestant], turn: Callable[[_Contestant], _Run], rounds: int
+) -> dict[str, list[_Run]]:
     """The order reverses every round."""
-    figures: dict[str, list[Figures]] = {name: [] for name in addresses}
-    order = list(addresses)
+    figures: dict[str, list[_Run]] = {name: [] for name in contestants}
+    order = list(contestants)
     for _ in range(rounds):
         for name in order:
-            figures[name].append(turn(addresses[name]))
+            figures[name].append(turn(contestants[name]))
         order.reverse()
     return figures
 

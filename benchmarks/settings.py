@@ -16,6 +16,7 @@ class Settings:
     rounds: int
     backends: list[str]
     cache_dir: Path
+    has_peers: bool = True
 
     @property
     def server_flags(self) -> tuple[object, ...]:

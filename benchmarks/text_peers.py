@@ -11,7 +11,7 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from subprocess import Popen
 
@@ -37,18 +37,36 @@ _INFINITY = (
     "torch==2.13.0",
     "transformers==4.57.6",
 )
-_OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "ORT_DISABLE_TELEMETRY": "1"}
+# CI is what turns OpenVINO's telemetry off.
+OFFLINE = {"CI": "true"} | dict.fromkeys(
+    ("HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "DO_NOT_TRACK", "ORT_DISABLE_TELEMETRY"), "1"
+)
+
+
+def llama_program(name: str) -> Path:
+    return programs.from_conda_forge("llama", [_LLAMA]) / "bin" / name
+
+
+def convert_to_gguf(python: Path, source: str, file: Path) -> None:
+    """In FP32. `python` must have transformers."""
+    file.parent.mkdir(exist_ok=True)
+    converter = _llama_kernels() / "source/convert_hf_to_gguf.py"
+    programs.run(python, converter, source, "--outtype", "f32", "--outfile", file)
 
 
 @contextmanager
-def llama_server(threads: int, connections: int) -> Iterator[str]:
+def llama_server(file: Path, threads: int, slots: int, context: int, *flags: object) -> Iterator[str]:
     """Its URL. conda-forge's build uses no AVX, so its kernels are replaced by ones built for this processor."""
     kernels = [_llama_kernels() / f"build/bin/libggml{part}.so.0" for part in ("-base", "-cpu", "")]
-    words = [programs.from_conda_forge("llama", [_LLAMA]) / "bin/llama-server", "-m", _gguf(), "--embeddings"]
-    words += ["-t", threads, "-tb", threads, "-np", connections, "-c", 256 * connections, "-b", 512, "-ub", 512]
-    words += ["--threads-http", connections + 4, "--cache-ram", 0, "--no-webui", "--fit", "off", "-lv", 2]
+    words = [llama_program("llama-server"), "-m", file, *flags]
+    words += ["-t", threads, "-tb", threads, "-np", slots, "-c", context * slots]
+    words += ["--threads-http", slots + 4, "--cache-ram", 0, "--no-webui", "--fit", "off", "-lv", 2]
     with _running(words, {"LD_PRELOAD": ":".join(map(str, kernels))}, None) as url:
         yield url
+
+
+def llama_embedder(threads: int, connections: int) -> AbstractContextManager[str]:
+    return llama_server(_gguf(), threads, connections, 256, "--embeddings", "-b", 512, "-ub", 512)
 
 
 @contextmanager
@@ -96,12 +114,8 @@ def _llama_kernels() -> Path:
 
 def _gguf() -> Path:
     def install(folder: Path) -> None:
-        folder.mkdir()
         snapshot = snapshot_download(_ORIGINAL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-        converter = _llama_kernels() / "source/convert_hf_to_gguf.py"
-        programs.run(
-            _infinity() / "bin/python", converter, snapshot, "--outtype", "f32", "--outfile", folder / "m.gguf"
-        )
+        convert_to_gguf(_infinity() / "bin/python", snapshot, folder / "m.gguf")
 
     return programs.once("minilm-gguf", [_ORIGINAL, _LLAMA_SOURCE], install) / "m.gguf"
 
@@ -110,7 +124,7 @@ def _gguf() -> Path:
 def _running(words: Sequence[object], variables: Mapping[str, str], folder: str | None) -> Iterator[str]:
     url = f"http://127.0.0.1:{(port := free_port())}"
     command = list(map(str, (*words, "--host", "127.0.0.1", "--port", port)))
-    environment = {**os.environ, **_OFFLINE, "PYTHONPATH": "", **variables}
+    environment = {**os.environ, **OFFLINE, "PYTHONPATH": "", **variables}
     with tempfile.NamedTemporaryFile("w") as log:
         process = Popen(command, env=environment, cwd=folder, stdout=log, stderr=log)
         try:
@@ -131,5 +145,5 @@ def _is_healthy(url: str) -> bool:
 
 
 if __name__ == "__main__":
-    programs.from_conda_forge("llama", [_LLAMA])
+    llama_program("llama-server")
     _gguf()

@@ -5,6 +5,7 @@ from benchmarks.sections import (
     embeddings,
     engine,
     files,
+    generation,
     gradient,
     loading,
     precision,
@@ -39,4 +40,5 @@ SECTIONS = {
     "transport": transport.SECTION,
     "http": transport.OVER_HTTP,
     "embeddings": embeddings.SECTION,
+    "generation": generation.SECTION,
 }

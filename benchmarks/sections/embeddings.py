@@ -18,7 +18,7 @@ from benchmarks.timing import milliseconds, speed_up
 from tests.server_process import HTTP, serve
 
 NETWORK, CONNECTIONS = "minilm", 16
-PEERS = {"llama-server": text_peers.llama_server, "infinity": text_peers.infinity}
+PEERS = {"llama-server": text_peers.llama_embedder, "infinity": text_peers.infinity}
 
 _LENGTHS, _SENTENCES = (4, 6, 8, 12, 16, 24, 32, 64), 4096
 # In BERT's vocabulary these are the commonest whole words.

@@ -1,8 +1,6 @@
 """A file that some outside tool writes: how it is made, what it is asked, and how an answer is judged."""
 
 import shutil
-import subprocess
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,7 +47,12 @@ class Environment:
     name: str
     requirements: Sequence[str]
 
+    def python(self) -> Path:
+        return programs.from_pypi(self.name, self.requirements) / "bin/python"
+
+    def command(self, script: str, *arguments: object) -> list[str]:
+        """The words that start a file of scripts/."""
+        return list(map(str, (self.python(), "-P", _SCRIPTS / script, *arguments)))
+
     def run(self, script: str, *arguments: object) -> None:
-        """Run a file of scripts/."""
-        python = programs.from_pypi(self.name, self.requirements) / "bin/python"
-        subprocess.run([python, "-P", _SCRIPTS / script, *map(str, arguments)], stdout=sys.__stderr__, check=True)
+        programs.run(*self.command(script, *arguments))

@@ -30,3 +30,14 @@ GENAI = Environment(
         "transformers==5.27.1",
     ),
 )
+OPENVINO = Environment(
+    "openvino-genai",
+    (
+        "nncf==3.4.0",
+        "openvino-genai==2026.4.1.0",
+        "optimum==2.3.1",
+        "optimum-intel==2.4.0",
+        "torch==2.13.0",
+        "transformers==5.15.1",
+    ),
+)

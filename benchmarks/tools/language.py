@@ -17,6 +17,7 @@ from benchmarks.tools.environments import GENAI, OPTIMUM
 
 MINILM, SMOLLM = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 _HALF_TOLERANCE = 1e-2
+_PAST = "past_key_values"
 
 
 def _sentences(file: Path) -> dict[str, Tensors]:
@@ -28,22 +29,33 @@ def _tokens(file: Path) -> dict[str, Tensors]:
 
 
 def decoder_feeds(file: Path, length: int, past: int) -> Tensors:
-    random, config = np.random.default_rng(0), json.loads(next(file.parent.glob("*config.json")).read_text())
-    if (genai := file.with_name("genai_config.json")).exists():
-        config = json.loads(genai.read_text())["model"]["decoder"]
-    feeds = {
-        "input_ids": random.integers(0, 40000, (1, length)),
-        "attention_mask": np.ones((1, past + length), np.int64),
-        "position_ids": np.arange(past, past + length)[None],
-    }
-    found = {}
-    for each in onnx.load(file, load_external_data=False).graph.input:
-        if each.name in feeds:
-            found[each.name] = feeds[each.name]
-        else:
-            _, heads, _, width = (size.dim_value for size in each.type.tensor_type.shape.dim)
-            found[each.name] = random.standard_normal((1, heads, past, width or config["head_size"]), np.float32)
-    return found
+    """`length` tokens of prose, after `past` whose keys and values ONNX Runtime computes.
+
+    On random ids or a random cache a trained decoder is ill-conditioned, and two right answers can be far apart.
+    """
+    ids = np.array([inputs.prose(file.with_name("tokenizer.json"), past + length)])
+    graph_inputs = onnx.load(file, load_external_data=False).graph.input
+    cache = {each.name: _empty_cache(file, each) for each in graph_inputs if each.name.startswith(_PAST)}
+
+    def feeds(first: int, end: int) -> Tensors:
+        known = {
+            "input_ids": ids[:, first:end],
+            "attention_mask": np.ones((1, end), np.int64),
+            "position_ids": np.arange(first, end)[None],
+        }
+        return {each.name: (known | cache)[each.name] for each in graph_inputs}
+
+    if past:
+        answer = onnx_runtime(file, 1)(feeds(0, past))
+        cache = {name: answer[name.replace(_PAST, "present")] for name in cache}
+    return feeds(past, past + length)
+
+
+def _empty_cache(file: Path, past: onnx.ValueInfoProto) -> np.ndarray:
+    _, heads, _, width = (size.dim_value for size in past.type.tensor_type.shape.dim)
+    # The builder leaves the size of a head out of the graph.
+    width = width or json.loads(file.with_name("genai_config.json").read_text())["model"]["decoder"]["head_size"]
+    return np.zeros((1, heads, 0, width), np.float32)
 
 
 def _in_halves(file: Path, feeds: Tensors, answer: Answer) -> str:
@@ -73,7 +85,7 @@ def _exported(recipe: str, repository: str) -> Callable[[Path], None]:
 
 
 def _built(precision: str) -> Callable[[Path], None]:
-    return partial(GENAI.run, "build_decoder.py", SMOLLM, precision)
+    return partial(GENAI.run, "build_decoder.py", precision, SMOLLM)
 
 
 def _tuned(plain: ToolFile, recipe: str, **others: Callable[..., str]) -> ToolFile:
