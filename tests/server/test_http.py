@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing
 
 import numpy as np
 import pytest
+from tritonclient.http import InferenceServerClient, InferInput, InferRequestedOutput
 
 from tests.server import graphs
 from tests.server.calls import HttpReply, call, eventually
@@ -55,6 +56,21 @@ def reply_on(connection):
     with closing(http.client.HTTPResponse(connection)) as response:
         response.begin()
         return HttpReply.read(response)
+
+
+@pytest.mark.parametrize("binary", [(), ("negated",), ("positive", "negated")])
+def test_replays_give_each_output_in_the_form_asked_for(shared_server, binary):
+    generator = np.random.default_rng(0)
+    outputs = [InferRequestedOutput(name, name in binary) for name in ("negated", "positive")]
+    with InferenceServerClient(shared_server.http_address) as triton:
+        for turn, rows in enumerate([2, 0, 600] * 3):
+            x = generator.standard_normal((rows, 4), np.float32)
+            given = InferInput("x", [rows, 4], "FP32").set_data_from_numpy(x, binary_data=False)
+            result, product = triton.infer("dense", [given], "", outputs, str(turn)), x @ graphs.DENSE_WEIGHTS
+            assert result.get_response()["id"] == str(turn)
+            for name, expected in {"positive": np.maximum(product, 0), "negated": -product}.items():
+                assert ("data" in result.get_output(name)) == (name not in binary)
+                np.testing.assert_allclose(result.as_numpy(name), expected, atol=1e-5)
 
 
 def test_a_body_as_people_save_it_gives_the_same_answer(server):

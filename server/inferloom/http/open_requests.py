@@ -3,11 +3,12 @@
 All but its tensors' elements mean what they do over gRPC, so they are put into that message and read from there.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 
 from inferloom.errors import InvalidArgumentError
 from inferloom.http import json_tensors
@@ -101,7 +102,20 @@ class RestRequest(OpenRequest):
         return super().reply_size(results, outputs) + self._json_size(results)
 
     def replay_writer(self, model: Model) -> Write | None:
-        return super().replay_writer(model) if all(map(self._is_binary, self._outputs)) else None
+        """A replay gives the reply in binary. One that is slow to turn into JSON gets no parts, and so no replay."""
+
+        def write(results: Results) -> list[Payload]:
+            arrays, _ = replies.lay_out(model, self._outputs, results, {})
+            return [] if self._is_slow_to_write(results) else self._serialize(model, arrays, lambda output: True)
+
+        return write if super().replay_writer(model) else None
+
+    def encode_replay(self, model: Model, body: bytes) -> bytes:
+        self._outputs, places = _read_layout(body[: body.index(b"\n") + 1])
+        if all(map(self._is_binary, self._outputs)):
+            return self._finish(model, [body])
+        arrays = [np.ndarray(shape, dtype, body, offset) for shape, dtype, offset in places]
+        return self._finish(model, self._serialize(model, arrays, self._is_binary))
 
     def as_reply(self, body: bytes) -> Reply:
         """The JSON ends with its only line break."""
@@ -160,6 +174,12 @@ class RestRequest(OpenRequest):
 
     def _write(self, model: Model, results: Results, regions: Mapping[str, Region]) -> list[Payload]:
         arrays, self.shared_bytes_written = replies.lay_out(model, self._outputs, results, regions)
+        return self._serialize(model, arrays, self._is_binary)
+
+    def _serialize(
+        self, model: Model, arrays: Sequence[np.ndarray], is_binary: Callable[[headers.Output], bool]
+    ) -> list[Payload]:
+        """The JSON lacks its opening brace, so that an id can go first."""
         reply, binary = InferResponse(model.name, str(model.version), []), []
         for output, array in zip(self._outputs, arrays, strict=True):
             reply.outputs.append(
@@ -168,7 +188,7 @@ class RestRequest(OpenRequest):
             # Triton's C++ client takes any output that has parameters for a binary one.
             if output.shared:
                 continue
-            if self._is_binary(output):
+            if is_binary(output):
                 binary.append(open_tensors.to_raw(array))
                 entry.parameters = {"binary_data_size": len(binary[-1])}
             else:
@@ -190,6 +210,16 @@ def _read_header(model: str, version: str, key: bytes) -> headers.Header:
     for output in request.outputs or ():
         _copy_parameters(model, output.parameters, message.outputs.add(name=output.name))
     return headers.to_header(message)
+
+
+@lru_cache(maxsize=1024)
+def _read_layout(head: bytes) -> tuple[list[headers.Output], list[tuple[list[int], np.dtype, int]]]:
+    """The outputs of a binary reply that begins with `head`, and the shape, type and offset of each."""
+    entries, places, offset = msgspec.json.decode(b"{" + head)["outputs"], [], len(head)
+    for entry in entries:
+        places.append((entry["shape"], open_tensors.TYPES[entry["datatype"]], offset))
+        offset += entry["parameters"]["binary_data_size"]
+    return [headers.Output(entry["name"]) for entry in entries], places
 
 
 def _copy_parameters(model: str, parameters: _Parameters, message: Any) -> None:
