@@ -82,6 +82,7 @@ def test_hub_addresses(sourced, address, expected):
     [
         ("hf://org/several", "INVALID_ARGUMENT", "a.onnx, b.onnx"),
         ("hf://org/none", "NOT_FOUND", "has no ONNX file"),
+        ("hf://org/none", "NOT_FOUND", "optimum-cli export onnx --model org/none"),
         ("hf://org/absent", "NOT_FOUND", "no such repository"),
         ("hf://org/plain@absent", "NOT_FOUND", "no such revision"),
         ("hf://org/plain/absent.onnx", "NOT_FOUND", "no file absent.onnx"),

@@ -153,6 +153,7 @@ async def _relay(generation: Generation, request: InferenceRequest, caller: Call
     """Sends every piece but the last. However this ends, so does the generation."""
     claim = caller.claim()
     try:
+        claim.settle(generation.reserved_bytes)
         while True:
             piece = await generation.take()
             if len(piece.logprobs) > _MOST_LOGPROBS_ON_THE_LOOP:

@@ -22,6 +22,7 @@ from inferloom.serving.text.transcript import Transcript
 _MOST_UNSENT_TOKENS = 128
 # JSON has no infinity.
 _LOWEST_LOGPROB = -9999.0
+_BYTES_A_CANDIDATE = 160
 
 
 class GenerationRun(NamedTuple):
@@ -98,6 +99,14 @@ class Generation:
         self._piece, self._is_awaited = Piece(), False
         self._error: Error | None = None
         self._running: tuple[Generator, Stream] | None = None
+
+    @property
+    def reserved_bytes(self) -> int:
+        """The most that log-probabilities take while they wait for the end of an answer that is not streamed."""
+        run = self._prepared.run
+        if run.is_streamed or run.logprobs is None:
+            return 0
+        return self._prepared.max_tokens * (run.logprobs + 1) * _BYTES_A_CANDIDATE
 
     def start(self, generator: Generator, deadline: float) -> None:
         stream = Stream(self._prepared.prompt, self, self._prepared.run.priority, deadline)

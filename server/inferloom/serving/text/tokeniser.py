@@ -84,7 +84,9 @@ class Vocabulary:
             # Tokens to stand before others, which then decode as they would inside a text.
             self.some_word = self.encode(_PROBES[0])
             self._word_length = len(self.decode(self.some_word))
-            self._special = {id for id, token in self._library.get_added_tokens_decoder().items() if token.special}
+            library = self._library
+            added = library.added_tokens if hasattr(library, "added_tokens") else library.get_added_tokens_decoder()
+            self._special = {id for id, token in added.items() if token.special}
         self.vocabulary_size: int = self._library.get_vocab_size()
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
