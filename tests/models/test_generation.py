@@ -38,21 +38,10 @@ PRETRAINED = {
     "smollm": {"source": SMOLLM, "count": COUNT, "requests": PROMPTS + CHATS},
     "distilgpt2": {"source": "distilbert/distilgpt2", "count": COUNT, "requests": PROMPTS},
 }
-FROM_BOTH = ["qwen2", "qwen3", "phi3", "gemma2", "mistral", "granite", "phi"]
-# The builder fails on Gemma 3 with this release of transformers.
-FROM_OPTIMUM = [
-    "gemma3_text",
-    "gpt_neox",
-    "gptj",
-    "gpt_neo",
-    "opt",
-    "falcon",
-    "gpt_bigcode",
-    "bloom",
-    "mpt",
-    "olmo2",
-    "stablelm",
-]
+FROM_BOTH = ["qwen2", "qwen3", "phi3", "gemma2", "granite", "phi"]
+# The builder leaves out Mistral's window, and fails on Gemma 3 with this release of transformers.
+FROM_OPTIMUM = ["mistral", "gemma3_text", "gpt_neox", "gptj", "gpt_neo", "opt", "falcon", "gpt_bigcode", "bloom"]
+FROM_OPTIMUM += ["mpt", "olmo2", "stablelm"]
 UNPAGED = ["bloom", "gpt_neo"]
 SEEDED = [(name, "optimum") for name in FROM_BOTH + FROM_OPTIMUM] + [(name, "genai") for name in FROM_BOTH]
 

@@ -166,11 +166,14 @@ def _group_query_attention(
     v_quant_type: str = "NONE",
     qk_norm_epsilon: float = 0.0,
 ) -> list[Any]:
-    """Each row of the batch has its own length, and its new keys go at the end of that, wherever the cache ends."""
+    """Each row of the batch has its own length, and its new keys go at the end of that, wherever the cache ends.
+
+    `sliding_window_cache` lets a runtime drop the keys behind the window. Here all are kept, and a past that has lost
+    some is an error, as it is shorter than the place of the new keys.
+    """
     refuse_unless(
         qk_output=(qk_output, 0),
         smooth_softmax=(max(smooth_softmax, 0), 0),
-        sliding_window_cache=(sliding_window_cache, 0),
         k_quant_type=(k_quant_type, "NONE"),
         v_quant_type=(v_quant_type, "NONE"),
     )
