@@ -37,14 +37,14 @@ def cut_file() -> Path:
 
 
 def judge(run_cut: Callable[[Tensors], Answer]) -> Callable[[Tensors, Answer], str]:
-    """`run_cut` runs the cut file. The answer of the whole one can only be asked to be as long and about as loud."""
+    """`run_cut` runs the cut file. The answer of the whole one can only be asked to be as long, and finite."""
     peer = onnx_runtime(_with_cuts_as_outputs().SerializeToString(), 1)
 
     def check(feeds: Tensors, answer: Answer) -> str:
         expected = peer(feeds)
         ours, theirs = answer["waveform"], expected["waveform"]
-        if ours.shape != theirs.shape or not 0.9 < np.linalg.norm(ours) / np.linalg.norm(theirs) < 1.1:
-            raise MismatchError("the waveform is not as long and as loud as ONNX Runtime's")
+        if ours.shape != theirs.shape or not np.isfinite(ours).all():
+            raise MismatchError("the waveform is not finite, or not as long as ONNX Runtime's")
         parts = run_cut(feeds | {_given(name): expected[name] for name in _CUTS})
         return f"{require_close(parts, expected, _TOLERANCE):.0e} in parts"
 

@@ -14,6 +14,8 @@ from benchmarks.tools.environments import OPTIMUM
 
 # "translate English to German: The house is wonderful.", for T5.
 _SENTENCE = np.array([[13959, 1566, 12, 2968, 10, 37, 629, 19, 1627, 5, 1]])
+# Whisper's marks for: start, English, transcribe, no timestamps.
+_PROMPT = np.array([[50258, 50259, 50359, 50363]])
 
 
 def first_request(file: Path) -> Tensors:
@@ -23,19 +25,15 @@ def first_request(file: Path) -> Tensors:
     if config["model_type"] == "t5":
         layers, heads, mask = config["num_decoder_layers"], config["num_heads"], np.ones_like(_SENTENCE)
         encoded = encode({"input_ids": _SENTENCE, "attention_mask": mask})
-        feeds = {"encoder_attention_mask": mask}
+        feeds = {"input_ids": np.array([[config["decoder_start_token_id"]]]), "encoder_attention_mask": mask}
     else:
         layers, heads = config["decoder_layers"], config["decoder_attention_heads"]
         encoded = encode(noise("input_features", 1, config["num_mel_bins"], 3000))
-        feeds = {}
+        feeds = {"input_ids": _PROMPT}
     parts = [f"{side}.{part}" for side in ("decoder", "encoder") for part in ("key", "value")]
     empty = np.zeros((1, heads, 0, config["d_model"] // heads), np.float32)
     feeds |= {f"past_key_values.{layer}.{part}": empty for layer in range(layers) for part in parts}
-    return feeds | {
-        "input_ids": np.array([[config["decoder_start_token_id"]]]),
-        "encoder_hidden_states": encoded["last_hidden_state"],
-        "use_cache_branch": np.array([False]),
-    }
+    return feeds | {"encoder_hidden_states": encoded["last_hidden_state"], "use_cache_branch": np.array([False])}
 
 
 def greedy_requests(run: Run, feeds: Tensors) -> Iterator[Tensors]:
