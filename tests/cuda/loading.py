@@ -1,18 +1,38 @@
+import contextlib
 import os
+from unittest import mock
 
 import numpy as np
 
 from benchmarks import inputs, seeded
+from inferloom.backends.cuda import products, tiles
 from inferloom.backends.cuda.backend import CudaBackend
 from tests.runtime.harness import load_with
 
 ON_HARDWARE = os.environ.get("INFERLOOM_TEST_DEVICE") == "gpu"
+# T4, A10 and H100: each has tensor cores of another kind.
+ARCHITECTURES = (75, 86, 90)
 # The largest difference from the reference, over the largest magnitude. In FP32 it depends on the output's type.
 TOLERANCES = {"fp32": None, "tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2}
 
 
 def load_on(driver, model, **options):
     return load_with(model, lambda settings: CudaBackend(settings, driver), **options)
+
+
+def only_tile(number):
+    """Meanwhile a product is compiled with just one of its tiles, counted round, and no tile is timed."""
+
+    def choose(*arguments):
+        allowed = list(tiles.tiles_for(*arguments))
+        return allowed and [allowed[number % len(allowed)]]
+
+    return mock.patch.object(products, "tiles_for", choose)
+
+
+def some_tile(number):
+    """A real GPU has the time for them all."""
+    return contextlib.nullcontext() if ON_HARDWARE else only_tile(number)
 
 
 def kernel_names(network):

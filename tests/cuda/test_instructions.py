@@ -1,6 +1,6 @@
 """One warp through each wrapper in hardware.cuh, against what the PTX manual says it gives.
 
-The emulator never runs the wrappers themselves. On a GPU this shows whether the two agree.
+On a GPU this shows whether the PTX device has read the manual rightly.
 """
 
 import math
@@ -13,17 +13,23 @@ from inferloom.backends.cache import KernelCache
 from inferloom.backends.cuda.device import KernelLaunch, offsets_of
 from inferloom.backends.cuda.kernels import Unit, kernel_arguments, kernel_code
 from inferloom.backends.cuda.tiles import TILES
+from tests.cuda.loading import ARCHITECTURES, ON_HARDWARE
 
 LANES = np.arange(32)[:, None]
 BYTES = 2**16
 
 
+@pytest.fixture(params=ARCHITECTURES[-1:] if ON_HARDWARE else ARCHITECTURES)
+def architecture(request):
+    return request.param
+
+
 @pytest.fixture
-def run_warp(driver, tmp_path):
+def run_warp(gpu, tmp_path):
     """Runs statements that read the bytes `in` and write the bytes `out`. `tile` is shared memory."""
 
     def run(statements, given, dtype, architectures=range(75, 999), threads=32):
-        device = driver.open(0)
+        device = gpu.open(0)
         if device.architecture not in architectures:
             pytest.skip(f"sm_{device.architecture} lacks it")
         body = f"""const int lane = threadIdx.x; char* in = (char*)memory; char* out = in + {BYTES};

@@ -1,4 +1,8 @@
-"""The shared cases, random graphs and small networks against the reference."""
+"""The shared cases, random graphs and small networks against the reference, on the PTX device.
+
+Compiling takes most of the time. So a case with tuned kernels runs on each architecture with one of its tiles, and any
+other case, whose source is the same everywhere, takes the architectures by turns.
+"""
 
 import re
 
@@ -7,8 +11,17 @@ import pytest
 
 from inferloom.backends.cuda import tiles
 from tests.cuda.cases import OWN_CASES
-from tests.cuda.emulator import EmulatedDevice, EmulatedDriver
-from tests.cuda.loading import TOLERANCES, kernel_names, load_on, small_bert, small_resnet
+from tests.cuda.loading import (
+    ARCHITECTURES,
+    ON_HARDWARE,
+    TOLERANCES,
+    kernel_names,
+    load_on,
+    only_tile,
+    small_bert,
+    small_resnet,
+    some_tile,
+)
 from tests.runtime.harness import (
     assert_close,
     assert_compiled,
@@ -21,12 +34,13 @@ from tests.runtime.harness import (
 from tests.runtime.kernel_cases import CASES
 from tests.runtime.random_graphs import random_graph
 
-both_precisions = pytest.mark.parametrize("precision", ["fp32", pytest.param("fp16", marks=pytest.mark.slow)])
 both_networks = pytest.mark.parametrize("make", [small_resnet, small_bert])
+SETTINGS = [(90, "fp16"), (86, "fp32"), (75, "fp16")]
 
 
-def check(driver, model, requests, precision):
-    network = load_on(driver, model, precision=precision)
+def check(driver, model, requests, precision, tile=0):
+    with some_tile(tile):
+        network = load_on(driver, model, precision=precision)
     assert_compiled(network)
     # Only what passes through a product is rounded.
     is_rounded = "tensor-core" in kernel_names(network) or "float16" in kernel_names(network)
@@ -34,23 +48,30 @@ def check(driver, model, requests, precision):
     return network
 
 
-@both_precisions
-@pytest.mark.parametrize("case", CASES + OWN_CASES, ids=lambda case: case.name)
-def test_case(driver, case, precision):
-    check(driver, case.model, case.requests, precision)
+def case_runs():
+    for number, case in enumerate(CASES + OWN_CASES):
+        settings = [(ARCHITECTURES[number % 3], "fp32")]
+        if any(re.search("MatMul|Gemm|Conv|Einsum|Attention", node.op_type) for node in case.model.graph.node):
+            settings = SETTINGS[:2] if ON_HARDWARE else SETTINGS
+        for architecture, precision in settings:
+            yield pytest.param(case, architecture, precision, number, id=f"{case.name}-sm_{architecture}-{precision}")
 
 
-@both_precisions
-@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(each, marks=pytest.mark.slow) for each in range(8, 40))])
-def test_random_graph(driver, seed, precision):
-    check(driver, *random_graph(seed), precision)
+@pytest.mark.parametrize(("case", "architecture", "precision", "tile"), list(case_runs()))
+def test_case(gpu, case, precision, tile):
+    check(gpu, case.model, case.requests, precision, tile)
 
 
-@both_networks
-def test_a_network_in_bfloat16(driver, make):
-    assert "in bfloat16" in kernel_names(check(driver, *make(), "bf16"))
+@pytest.mark.parametrize(("seed", "architecture", "precision"), [(seed, *SETTINGS[seed % 3]) for seed in range(12)])
+def test_random_graph(gpu, seed, precision):
+    check(gpu, *random_graph(seed), precision, seed)
 
 
+def test_a_convolutional_network_in_bfloat16(gpu):
+    assert "in bfloat16" in kernel_names(check(gpu, *small_resnet(), "bf16", 1))
+
+
+@pytest.mark.skipif(ON_HARDWARE, reason="a real GPU has one architecture")
 @pytest.mark.parametrize(
     ("architecture", "precision", "kernels"),
     [
@@ -58,12 +79,13 @@ def test_a_network_in_bfloat16(driver, make):
         (75, "bf16", {"tiled product in bfloat16", "tiled attention in bfloat16"}),
         (75, "tf32", {"tiled product in float32", "tiled attention in float32"}),
         (86, "fp16", {"tensor-core product in float16", "tensor-core attention in float16"}),
+        (86, "bf16", {"tensor-core product in bfloat16", "tensor-core attention in bfloat16"}),
         (86, "tf32", {"tensor-core product in tf32", "tiled attention in float32"}),
         (90, "fp16", {"warpgroup tensor-core product in float16", "tensor-core attention in float16"}),
     ],
 )
-def test_each_architecture_uses_the_tensor_cores_that_it_has(architecture, precision, kernels):
-    network = check(EmulatedDriver(EmulatedDevice(architecture=architecture)), *small_bert(), precision)
+def test_each_architecture_uses_the_tensor_cores_that_it_has(gpu, precision, kernels):
+    network = check(gpu, *small_bert(), precision)
     assert set(re.findall(r"\((.*?)\)", kernel_names(network))) == kernels
 
 
@@ -73,21 +95,28 @@ def test_reduced_precision_adds_no_step(driver, make):
     assert [step.layers for step in half] == [step.layers for step in full]
 
 
-@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16"])
-def test_every_tile_gives_the_same_bits(driver, monkeypatch, precision):
+def check_every_tile(driver, model, requests, precision):
+    """Gives the network with the first tile, and its answers."""
+    networks = []
+    for number in range(max(map(len, tiles.TILES.values()))):
+        with only_tile(number):
+            networks.append(load_on(driver, model, precision=precision))
+    answers = [network.run_batch(requests) for network in networks]
+    for feeds, first, *others in zip(requests, *answers, strict=True):
+        assert_close(first, reference(model).run(feeds), TOLERANCES[precision])
+        for other in others:
+            assert_same_bits(other, first)
+    return networks[0], answers[0]
+
+
+@pytest.mark.parametrize(("architecture", "precision"), [*SETTINGS, (86, "tf32")])
+def test_every_tile_gives_the_same_bits(gpu, precision):
     """With tails on every axis, several requests in one tile, and an epilogue that reads a tensor."""
     body = "c = Conv<pads=[1,1,1,1]>(x, k, b); s = Add(c, r); y = Relu(s)"
     inputs = {"x": "float[n,40,h,7]", "r": "float[n,264,h,7]"}
     model = build(body, inputs, {"k": "float[264,40,3,3]", "b": "float[264]"})
     requests = [random_feeds(inputs, {"n": n, "h": h}) for n, h in ((1, 3), (2, 9), (0, 2), (1, 1))]
-    answers, all_tiles = [], dict(tiles.TILES)
-    for number in range(max(map(len, all_tiles.values()))):
-        monkeypatch.setattr(tiles, "TILES", {unit: [each[number % len(each)]] for unit, each in all_tiles.items()})
-        answers.append(load_on(driver, model, precision=precision).run_batch(requests))
-    for feeds, first, *others in zip(requests, *answers, strict=True):
-        assert_close(first, reference(model).run(feeds), TOLERANCES[precision])
-        for other in others:
-            assert_same_bits(other, first)
+    check_every_tile(gpu, model, requests, precision)
 
 
 def test_products_of_one_form_share_a_launch_unless_one_reads_another(driver):

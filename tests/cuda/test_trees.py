@@ -8,21 +8,21 @@ from tests.runtime.harness import assert_compiled, build, check_against_referenc
 from tests.runtime.trees import grown, rows_for_trees, stumps
 
 
-def test_trees(driver):
-    network = load_on(driver, stumps())
+def test_trees(gpu):
+    network = load_on(gpu, stumps())
     assert_compiled(network)
     values = np.float32([[0, value] for value in (0.5, 0.49, 0.51, np.nan, np.inf, -np.inf, 0)] * 50)
     check_against_reference(network, stumps(), [{"x": values}, {"x": values[:1]}])
 
 
 @pytest.mark.parametrize("seed", [0, 1])
-def test_trees_of_uneven_depth(driver, seed):
-    network = load_on(driver, model := grown(seed, trees=9))
+def test_trees_of_uneven_depth(gpu, seed):
+    network = load_on(gpu, model := grown(seed, trees=9))
     assert_compiled(network)
     check_against_reference(network, model, [{"x": rows_for_trees(count)} for count in (131, 1, 0)])
 
 
-def test_support_vectors_distances_and_encoders(driver):
+def test_support_vectors_distances_and_encoders(gpu):
     random = np.random.default_rng(0)
 
     def floats(count):
@@ -33,6 +33,6 @@ def test_support_vectors_distances_and_encoders(driver):
         kernel_type="RBF", kernel_params=[0.03, 0.0, 0.0], classlabels_ints=[4, 9, 6]>(x)
         hot = ai.onnx.ml.OneHotEncoder<cats_int64s=[9, 1, 4]>(label)
         far = com.microsoft.CDist<metric="euclidean">(x, x)"""
-    network = load_on(driver, model := build(body, {"x": "float[n,19]"}, outputs=["chances", "hot", "far"]))
+    network = load_on(gpu, model := build(body, {"x": "float[n,19]"}, outputs=["chances", "hot", "far"]))
     assert_compiled(network)
     check_against_reference(network, model, [{"x": np.float32(floats((count, 19)))} for count in (37, 1)])
