@@ -21,6 +21,8 @@ OWN_CASES = [
     Case("a product of many slabs", "y = MatMul(x, w)", {"x": "float[m,712]"}, {"m": [1, 70]}, {"w": "float[712,24]"}),
     Case("integer product", "y = MatMulInteger(x, w, a, b); z = MatMulInteger(x, v, a, c)", {"x": "uint8[m,40]", "a": "uint8", "v": "int8[40,3]", "c": "int8[3]"}, ROWS, {"w": "int8[40,19]", "b": "int8[19]"}),
     Case("integer convolution", "y = ConvInteger<pads=[1,1,1,1], group=2>(x, k, a, b)", {"x": "uint8[n,6,h,w]"}, IMAGES, {"k": "uint8[4,3,3,3]", "a": "uint8", "b": "uint8"}),
+    Case("integer products whose right operands arrive with the request", "y = MatMulInteger(x, w, a, b); z = ConvInteger<pads=[1,1]>(x, k, a)", {"x": "int8[n,18,40]", "w": "uint8[n,40,5]", "k": "int8[3,18,3]", "a": "int8", "b": "uint8"}, {"n": [0, 1, 3]}),
+    Case("a convolution whose depth is split", "y = Conv<pads=[1,1,1,1]>(x, k)", {"x": "float[n,256,3,4]"}, {"n": [1, 3]}, {"k": "float[24,256,3,3]"}),
     attention("with wide heads", "w = Softmax(s); y = MatMul(w, v)", 128, 128),
     attention("with heads too wide to fuse", "m = Add(s, mask); w = Softmax(m); y = MatMul(w, v)", 16, 136, mask="float[b,1,s,t]"),
 ]  # fmt: skip

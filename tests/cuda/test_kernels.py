@@ -22,6 +22,7 @@ from tests.cuda.loading import (
     small_resnet,
     some_tile,
 )
+from tests.runtime.case import Case
 from tests.runtime.harness import (
     assert_close,
     assert_compiled,
@@ -33,6 +34,7 @@ from tests.runtime.harness import (
 )
 from tests.runtime.kernel_cases import CASES
 from tests.runtime.random_graphs import random_graph
+from tests.runtime.transformer_cases import n_bits
 
 both_networks = pytest.mark.parametrize("make", [small_resnet, small_bert])
 SETTINGS = [(90, "fp16"), (86, "fp32"), (75, "fp16")]
@@ -117,6 +119,43 @@ def test_every_tile_gives_the_same_bits(gpu, precision):
     model = build(body, inputs, {"k": "float[264,40,3,3]", "b": "float[264]"})
     requests = [random_feeds(inputs, {"n": n, "h": h}) for n, h in ((1, 3), (2, 9), (0, 2), (1, 1))]
     check_every_tile(gpu, model, requests, precision)
+
+
+DEEP = {
+    "dense": Case("dense", "p = MatMul(x, w); y = Add(p, b)", {"x": "float[m,2304]"}, {}, {"w": "float[2304,72]", "b": "float[72]"}),
+    "4 bits": n_bits(1024, 70, 4, 32, "packed"),
+    "8 bits": n_bits(640, 136, 8, 128),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture", "precision", "kernel"),
+    [
+        ("dense", 90, "fp16", "warpgroup"),
+        ("dense", 75, "fp32", "tiled"),
+        ("4 bits", 90, "fp16", "quantised"),
+        ("4 bits", 86, "bf16", "(tensor-core product"),
+        ("8 bits", 75, "fp16", "quantised"),
+    ],
+)
+def test_a_token_has_the_same_bits_alone_and_in_a_prompt(gpu, name, precision, kernel):
+    """Whichever tile takes it, and whether that takes the parts of the depth at once or in turn."""
+    prompt = random_feeds(DEEP[name].inputs, {"m": 19})
+    network, (whole, token) = check_every_tile(gpu, DEEP[name].model, [prompt, {"x": prompt["x"][17:18]}], precision)
+    assert kernel in kernel_names(network)
+    assert_same_bits(token, {"y": whole["y"][17:18]})
+    assert_same_bits(network.run({"x": prompt["x"][17:18]}), token)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES[:2])
+@pytest.mark.parametrize(("left", "right", "zero"), [("uint8", "uint8", 7), ("int8", "int8", 0), ("uint8", "int8", -9)])
+def test_bytes_of_the_whole_range_are_multiplied_exactly_on_tensor_cores(gpu, left, right, zero):
+    random = np.random.default_rng(0)
+    x, k, a = (random.integers(0, 256, shape).astype(each) for each, shape in ((left, (2, 48, 5, 4)), (right, (24, 48, 3, 3)), (left, ())))  # fmt: skip
+    inputs, zeros = {"x": f"{left}[n,48,5,4]", "a": left}, np.array(zero, right)
+    model = build("y = ConvInteger<pads=[1,1,1,1]>(x, k, a, b)", inputs, {"k": k, "b": zeros})
+    names = kernel_names(check(gpu, model, [{"x": x, "a": a}, {"x": x[:1], "a": ~a}], "fp32", zero))
+    assert f"tensor-core product in {left}" in names and ("row sums" in names) == (zero != 0)
 
 
 def test_products_of_one_form_share_a_launch_unless_one_reads_another(driver):

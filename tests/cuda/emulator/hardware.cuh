@@ -84,6 +84,20 @@ template <class T> void multiply_matrices(T, float (&sums)[4], const unsigned (&
   machine::multiply_matrices(type_of(T{}), sums, a, b_low, b_high);
 }
 
+template <class T> void multiply_matrices(T, int (&sums)[4], const unsigned (&a)[4], unsigned b_low, unsigned b_high) {
+  float exact[4] = {};
+  machine::multiply_matrices(T(-1) < 0 ? machine::S8 : machine::U8, exact, a, b_low, b_high);
+  for (int i = 0; i < 4; i++) sums[i] += int(exact[i]);
+}
+
+inline unsigned masked_into(unsigned a, unsigned mask, unsigned bits) { return a & mask | bits; }
+
+inline unsigned rescaled_pair(unsigned pair, unsigned factors) {
+  using machine::from_half;
+  const auto one = [&](unsigned x) { return machine::to_half((from_half(x) - from_half(factors >> 16)) * from_half(factors)); };
+  return one(pair) | unsigned(one(pair >> 16)) << 16;
+}
+
 using machine::commit_products, machine::publish_to_warpgroups;
 inline void begin_products() {}
 inline void settle(float&) {}

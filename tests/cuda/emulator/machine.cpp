@@ -186,6 +186,8 @@ float viewed(unsigned bits) {
 
 // The number-th element of some registers or of a line. Tensor cores ignore the last 13 bits of a float.
 float element(Type type, const void* elements, int number) {
+  if (type == S8) return static_cast<const signed char*>(elements)[number];
+  if (type == U8) return static_cast<const unsigned char*>(elements)[number];
   if (type == TF32) return viewed(static_cast<const unsigned*>(elements)[number] & ~0x1FFFu);
   const unsigned short bits = static_cast<const unsigned short*>(elements)[number];
   return type == BF16 ? viewed(unsigned(bits) << 16) : from_half(bits);
@@ -294,17 +296,18 @@ void multiply_matrices(Type type, float* sums, const unsigned* a, unsigned b_low
   const unsigned b[] = {b_low, b_high};
   as_a_warp({"mma", {a, b}, sums}, [&](const Offer* lanes) {
     // The elements in a register.
-    const int each = type == TF32 ? 1 : 2;
-    float left[16][16] = {}, right[16][8] = {}, product[16][8] = {};
+    const int each = type == TF32 ? 1 : type == S8 || type == U8 ? 4 : 2;
+    const Type of_b = type == U8 ? S8 : type;
+    float left[16][32] = {}, right[32][8] = {}, product[16][8] = {};
     for (int lane = 0; lane < WARP; lane++) {
       const auto depth = [&](int half, int i) { return (4 * half + lane % 4) * each + i % each; };
       for (int i = 0; i < 4 * each; i++) {
         left[lane / 4 + i / each % 2 * 8][depth(i / each / 2, i)] = element(type, lanes[lane].operands[0], i);
       }
-      for (int i = 0; i < 2 * each; i++) right[depth(i / each, i)][lane / 4] = element(type, lanes[lane].operands[1], i);
+      for (int i = 0; i < 2 * each; i++) right[depth(i / each, i)][lane / 4] = element(of_b, lanes[lane].operands[1], i);
     }
     for (int row = 0; row < 16; row++) {
-      for (int k = 0; k < 16; k++) {
+      for (int k = 0; k < 8 * each; k++) {
         for (int column = 0; column < 8; column++) product[row][column] += left[row][k] * right[k][column];
       }
     }

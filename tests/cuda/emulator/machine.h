@@ -7,7 +7,7 @@ extern Index threadIdx, blockIdx, blockDim, gridDim;
 namespace machine {
 
 using Size = __SIZE_TYPE__;
-enum Type { F16, BF16, TF32 };
+enum Type { F16, BF16, TF32, S8, U8 };
 
 // Each of these stops the launch with a fault where a GPU would fail, hang or give an undefined result.
 void check_global(const void* address, Size size, Size alignment, bool is_constant = false);

@@ -96,6 +96,16 @@ inline u64 permute_bytes(Lane x) {
   return result;
 }
 
+// Bit 4a + 2b + c of the table is the result for bits a, b and c.
+inline u64 look_up_bits(Lane x) {
+  u64 result = 0;
+  for (int row = 0; row < 8; row++) {
+    const auto matches = [&](int place, int bit) { return row & bit ? x[place] : ~x[place]; };
+    if (x[4] >> row & 1) result |= matches(1, 4) & matches(2, 2) & matches(3, 1);
+  }
+  return result;
+}
+
 inline u64 saturated(double x, Type from, Type to) {
   if (x != x) return from.bits == 64 || to.bits == 64 ? 1ull << (to.bits - 1) : 0;
   const __int128 most = to.mask() >> (to.kind == Type::SIGNED), least = to.kind == Type::SIGNED ? -most - 1 : 0;
@@ -175,6 +185,7 @@ inline const Handlers ON_INTEGERS = {
     {"or", IS(x.bits(1) | x.bits(2))},
     {"xor", IS(x.bits(1) ^ x.bits(2))},
     {"not", IS(~x.bits(1))},
+    {"lop3", IS(look_up_bits(x))},
     {"shl", IS(u32(x.bits(2)) < 64 ? x.bits(1) << u32(x.bits(2)) : 0)},
     {"shr", IS(x.wide(1) >> std::min(u32(x.bits(2)), 64u))},
     {"shf.l.wrap", IS(joined(x[1], x[2]) << x[3] % 32 >> 32)},

@@ -17,7 +17,7 @@ from inferloom.backends.cuda.joining import joined
 from inferloom.backends.cuda.kernels import Family, Kernel, codes_of
 from inferloom.backends.cuda.memory import CONTEXTS_PER_DEVICE, Replicas
 from inferloom.backends.cuda.stage import CudaStage
-from inferloom.backends.cuda.trials import is_trusted, trial_runs
+from inferloom.backends.cuda.trials import is_trusted, trials_of
 from inferloom.backends.lowering.launches import Jump
 from inferloom.backends.lowering.terms import FLOAT32
 from inferloom.errors import Error, InvalidArgumentError, UnsupportedError
@@ -87,7 +87,7 @@ class CudaBackend(Backend):
             return False
         if not self._replicas.devices and family not in self._built:
             self._built.add(family)
-            self._build([kernel for run in trial_runs(family, self._architecture)[1] for kernel in run])
+            self._build([kernel for trial in trials_of(family, self._architecture) for kernel in trial.kernels])
         return all(is_trusted(device, family, self._cache) for device in self._replicas.devices)
 
     def _build(self, kernels: Sequence[Kernel]) -> None:

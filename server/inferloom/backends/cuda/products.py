@@ -1,9 +1,10 @@
 """Matrix products and convolutions: the tuned kernel of product.cu, the plain loop, and the layout of B for both.
 
 B is packed as [*batch, group, column, tap, depth], in the type of A, with each tap starting at a multiple of 16 bytes.
-Weights are packed once. Anything else is packed by a launch of its own on every run. Quantised integers are packed as
-int16, less their zero points, and have only the plain loop. Block-quantised weights keep their own layout, and are
-turned into numbers on their way into shared memory.
+Weights are packed once. Anything else is packed by a launch of its own on every run. Integers are packed less their
+zero points: as int16 for the plain loop, or see integers.py. Block-quantised weights are turned into numbers in
+registers where quantised.py takes them, and otherwise keep their own layout and are turned on their way into shared
+memory.
 """
 
 import functools
@@ -24,7 +25,8 @@ from inferloom.backends.cuda.elements import (
     value_type,
 )
 from inferloom.backends.cuda.kernels import Family, Kernel, Variant, kernel_code
-from inferloom.backends.cuda.tiles import Problem, tiles_for
+from inferloom.backends.cuda.quantised import Records
+from inferloom.backends.cuda.tiles import Problem, parts_of, tiles_for
 from inferloom.backends.lowering.launches import Launch, Product
 from inferloom.backends.lowering.stage import Arguments
 from inferloom.backends.lowering.terms import (
@@ -63,12 +65,11 @@ _LIGHT_FUNCTIONS = {
 _LIGHT_TERMS, _LIGHT_LOADS = 16, 3
 
 
-def packed(launch: Launch, product: Product) -> tuple[View, Launch | None]:
+def packed(launch: Launch, product: Product, dtype: np.dtype) -> tuple[View, Launch | None]:
     """B as kernels read it, and the launch that packs it, if it is not packed already."""
-    b, dtype, lead = product.b, product.a.buffer.dtype, product.batch_rank + 1
+    b, lead = product.b, product.batch_rank + 1
     order = [*range(lead), len(b.shape) - 1, *range(lead, len(b.shape) - 1)]
     source, zeros = b.transposed(order), product.zero_points[1].transposed(order) if product.zero_points else None
-    dtype = dtype if zeros is None else np.dtype(np.int16)
     columns, summed, chunk = source.shape[: lead + 1], source.shape[lead + 1 :], 16 // dtype.itemsize
     taps, run = math.prod(product.taps.values()), sizes.ceiling_divide(product.depth, chunk) * chunk
     whole = View.dense(dtype, (*columns, taps, run))
@@ -89,41 +90,52 @@ def packed(launch: Launch, product: Product) -> tuple[View, Launch | None]:
     return replace(whole, buffer=Buffer(dtype, array.size, array)), None
 
 
-def plain_product(launch: Launch, product: Product, b: View) -> Launch:
-    """The same launch with no core: one sum for each element."""
-    a, column, (groups, columns, taps, run) = product.a, product.column, b.shape[-4:]
+def left_operand(launch: Launch, product: Product, b: View) -> tuple[dict[int, Size], Term]:
+    """The axes that are summed, with the depth last, and the element of A there, less its zero point."""
+    a, column, (groups, columns) = product.a, product.column, b.shape[-4:-2]
     k = max([column, len(launch.target.shape), *product.taps]) + 1
     shift = a.shift
     if groups != 1:
         start = Position(column) / SizeOf(columns) * SizeOf(product.depth)
         shift = start if shift is None else shift + start
-    extents = {**product.taps, k: product.depth}
-    steps = dict(zip(extents, View.dense(b.dtype, (*product.taps.values(), run)).strides, strict=True))
     left: Term = Load(a.buffer, a.offset, {**a.strides, k: 1}, shift, a.guard)
-    right: Term = Load(b.buffer, 0, {**_matrix(launch, product, b).strides, column: taps * run, **steps})
-    if blocks := product.blocks:
-        word = Position(k) / blocks.per_word
-        right = blocks.weight(Position(column), word, Position(k) - word * blocks.per_word).to(b.dtype)
     if product.zero_points:
         left = where(a.guard, left.to(product.result.dtype) - product.zero_points[0], 0)
+    return {**product.taps, k: product.depth}, left
+
+
+def plain_product(launch: Launch, product: Product, b: View) -> Launch:
+    """The same launch with no core: one sum for each element."""
+    (extents, left), column, (taps, run) = left_operand(launch, product, b), product.column, b.shape[-2:]
+    steps = dict(zip(extents, View.dense(b.dtype, (*product.taps.values(), run)).strides, strict=True))
+    right: Term = Load(b.buffer, 0, {**first_element(launch, product, b).strides, column: taps * run, **steps})
+    if blocks := product.blocks:
+        k = Position(list(extents)[-1])
+        word = k / blocks.per_word
+        right = blocks.weight(Position(column), word, k - word * blocks.per_word).to(b.dtype)
     total = Reduce("add", 0, extents, left * right.to(left.dtype))
     return replace(launch, term=substituted(launch.term, product.result, total), core=None)
 
 
-def product_kernel(launch: Launch, product: Product, b: View, family: Family, architecture: int) -> Kernel | None:
+def product_kernel(
+    launch: Launch, product: Product, b: View, family: Family, architecture: int, records: Records | None = None
+) -> Kernel | None:
     """None if a block would need more shared memory than there is."""
     shape, batch, (groups, columns, _, run) = launch.target.shape, product.batch_rank, b.shape[-4:]
-    destination, matrix = load(launch.target), _matrix(launch, product, b)
+    destination, matrix = load(launch.target), first_element(launch, product, b)
     row_axes = {axis: size for axis, size in enumerate(shape) if axis != product.column}
     matrices, rows = sizes.product(shape[:batch]), sizes.product(list(row_axes.values())[batch:])
     extents = merged(row_axes, [launch.term, destination, product.a, matrix])
-    is_tall = _has_weights(product, b) and not batch
-    widest = min(lanes_along(product.column, columns, [launch.term, destination]), 16 // launch.target.dtype.itemsize)
-    arguments, variants = new_arguments(), []
-    step = functools.cache(
-        lambda lanes: _step(launch, product, b, extents, (matrices, 0 if is_tall else rows), arguments, lanes)
-    )
-    problem = Problem(is_tall, columns, math.prod(product.taps.values()), run, len(extents), _is_light(launch.term))
+    is_tall, taps, parts = _has_weights(product, b) and not batch, math.prod(product.taps.values()), 1
+    if is_tall and groups == 1 and isinstance(run, int) and isinstance(columns, int) and b.dtype.itemsize in (2, 4):
+        parts = parts_of(taps * run, columns, b.dtype.itemsize, product.blocks is not None)
+    # With more than two lanes, B's columns are shuffled on their way into shared memory, which records cannot be.
+    most_lanes = 2 if records else 16 // launch.target.dtype.itemsize
+    widest = min(lanes_along(product.column, columns, [launch.term, destination]), most_lanes)
+    arguments, variants, outer = new_arguments(), [], (matrices, 0 if is_tall else rows)
+    step = functools.cache(lambda lanes: _step(launch, product, b, records, extents, outer, parts, arguments, lanes))
+    is_light, record_bytes = _is_light(launch.term), records.size if records else None
+    problem = Problem(is_tall, columns, taps, run, len(extents), is_light, parts, record_bytes)
     for tile in tiles_for(problem, family, architecture):
         shared = tile.shared_bytes(problem)
         body = (
@@ -144,8 +156,10 @@ def _step(
     launch: Launch,
     product: Product,
     b: View,
+    records: Records | None,
     extents: dict[int, Size],
     outer: tuple[Size, Size],
+    parts: int,
     arguments: Arguments,
     lanes: int,
 ) -> str:
@@ -155,12 +169,16 @@ def _step(
     step = Methods(
         extents,
         arguments,
-        Operand=STORED_TYPES[b.dtype.name],
+        Operand=STORED_TYPES[a.buffer.dtype.name],
         Sum=value_type(product.result.dtype),
         Results=f"Pack<{STORED_TYPES[launch.target.dtype.name]}, {lanes}>",
         Index="int" if sizes.bounds(taps * run)[1] < 2**30 else "word",
         HAS_WEIGHTS=_has_weights(product, b),
-        IS_QUANTISED=product.blocks is not None,
+        IS_QUANTISED=product.blocks is not None and not records,
+        CODE_BITS=records.bits if records else 0,
+        CODE_GROUPS=records.groups if records else 1,
+        CODE_PITCH=records.view.strides[0] if records else 0,
+        PARTS=parts,
         IS_TALL=_has_weights(product, b) and not product.batch_rank,
         IS_ALIGNED=(groups == 1 or divides(chunk, product.depth)) and is_aligned(a, chunk, [*extents, *product.taps]),
         TAPS=taps,
@@ -178,8 +196,10 @@ def _step(
     with step.method("bool", "is_inside", "unsigned tap") as place:
         place.body.add(f"return {place.located('tap', product.taps).value(a.guard) if a.guard else 'true'};")
     with step.method("const Operand*", "b") as place:
-        place.body.add(f"return {'nullptr' if product.blocks else place.address(_matrix(launch, product, b))};")
-    if blocks := product.blocks:
+        start = Load(records.view.buffer, 0, {}) if records else first_element(launch, product, b)
+        is_read = records or not product.blocks
+        place.body.add(f"return (const Operand*)({place.address(start) if is_read else 'nullptr'});")
+    if (blocks := product.blocks) and not records:
         with step.method(f"Pack<Operand, {chunk}>", "weights", "word column", "word k", is_located=False) as place:
             # A chunk is a part of one word, or two whole ones.
             within = Position(1) - Position(1) / blocks.per_word * blocks.per_word + Position(2)
@@ -213,7 +233,7 @@ def _is_light(epilogue: Term) -> bool:
     return is_small and all(each.function in _LIGHT_FUNCTIONS for each in terms if isinstance(each, Apply))
 
 
-def _matrix(launch: Launch, product: Product, b: View) -> Load:
-    """The first element of the matrix that a row is multiplied by."""
+def first_element(launch: Launch, product: Product, b: View) -> Load:
+    """Of the matrix that a row is multiplied by."""
     batch = product.batch_rank
     return load(b.broadcast((*launch.target.shape[:batch], *b.shape[batch:])), [*range(batch), *[None] * 4])

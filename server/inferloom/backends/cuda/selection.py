@@ -6,9 +6,11 @@ import numpy as np
 
 from inferloom.backends.cuda.attention import attention_kernel, unfused_attention
 from inferloom.backends.cuda.elements import unrendered
+from inferloom.backends.cuda.integers import in_bytes
 from inferloom.backends.cuda.kernels import Family, Kernel, Unit
 from inferloom.backends.cuda.loops import descent_kernel, loop_kernel, sweep_kernel
 from inferloom.backends.cuda.products import packed, plain_product, product_kernel
+from inferloom.backends.cuda.quantised import records_of, suits_records
 from inferloom.backends.cuda.supplied import supplied_kernel, supplied_refusal
 from inferloom.backends.lowering.launches import Attention, Descent, Launch, Product, Supplied, Sweep
 
@@ -33,13 +35,7 @@ def kernels_for(launch: Launch | Sweep, architecture: int, trusts: Callable[[Fam
     if isinstance(launch, Sweep):
         yield sweep_kernel(launch)
     elif isinstance(core := launch.core, Product):
-        b, packing = packed(launch, core)
-        if packing:
-            yield loop_kernel(packing)
-        allowed = (each for each in _families("product", b.dtype, architecture) if not (each.is_tf32 and core.is_exact))
-        families = filter(trusts, allowed)
-        tuned = (product_kernel(launch, core, b, family, architecture) for family in families)
-        yield next(filter(None, tuned), None) or loop_kernel(plain_product(launch, core, b))
+        yield from _product_kernels(launch, core, architecture, trusts)
     elif isinstance(core, Attention):
         families = filter(trusts, _families("attention", core.q.buffer.dtype, architecture))
         if fused := next(filter(None, (attention_kernel(launch, core, each, architecture) for each in families)), None):
@@ -53,6 +49,23 @@ def kernels_for(launch: Launch | Sweep, architecture: int, trusts: Callable[[Fam
         yield from [supplied_kernel(launch.name, core)] if core.is_first else []
     else:
         yield loop_kernel(launch)
+
+
+def _product_kernels(launch: Launch, core: Product, architecture: int, trusts: Callable[[Family], bool]) -> list[Kernel]:
+    dtype = core.a.buffer.dtype
+    if core.zero_points and trusts(family := Family("product", dtype, Unit.WARP)):
+        form = in_bytes(launch, core)
+        if form and (kernel := product_kernel(form.launch, form.product, form.b, family, architecture)):
+            return [*map(loop_kernel, form.before), kernel]
+    b, packing = packed(launch, core, np.dtype(np.int16) if core.zero_points else dtype)
+    if core.blocks and suits_records(core) and trusts(family := Family("quantised product", dtype, Unit.WARP)):
+        records = records_of(core.blocks)
+        if kernel := product_kernel(launch, core, b, family, architecture, records):
+            return [kernel]
+    allowed = (each for each in _families("product", b.dtype, architecture) if not (each.is_tf32 and core.is_exact))
+    tuned = (product_kernel(launch, core, b, family, architecture) for family in filter(trusts, allowed))
+    kernel = next(filter(None, tuned), None) or loop_kernel(plain_product(launch, core, b))
+    return [loop_kernel(packing), kernel] if packing else [kernel]
 
 
 def _families(kind: str, dtype: np.dtype, architecture: int) -> list[Family]:

@@ -186,6 +186,38 @@ DEVICE void multiply_matrices(Half, float (&sums)[4], const unsigned (&a)[4], un
 }
 #endif
 
+// The same for bytes, exactly. B is signed. Turing takes a quarter of the work at a time.
+#if __CUDA_ARCH__ >= 800
+#define MULTIPLY_BYTES(name)                                                                                         \
+  "mma.sync.aligned.m16n8k32.row.col.s32." name ".s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+#else
+#define QUARTER(name, sums, a, b) "mma.sync.aligned.m8n8k16.row.col.s32." name ".s8.s32 " sums ", " a ", " b ", " sums ";\n"
+#define MULTIPLY_BYTES(name)                                                                                         \
+  QUARTER(name, "{%0, %1}", "{%4}", "{%8}") QUARTER(name, "{%2, %3}", "{%5}", "{%8}")                                \
+  QUARTER(name, "{%0, %1}", "{%6}", "{%9}") QUARTER(name, "{%2, %3}", "{%7}", "{%9}")
+#endif
+#define MULTIPLY_INTEGERS(Type, name)                                                                                \
+  DEVICE void multiply_matrices(Type, int (&sums)[4], const unsigned (&a)[4], unsigned b_low, unsigned b_high) {     \
+    asm volatile(MULTIPLY_BYTES(name) : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])                   \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));                             \
+  }
+MULTIPLY_INTEGERS(signed char, "s8")
+MULTIPLY_INTEGERS(unsigned char, "u8")
+
+// (a & mask) | bits. Given two constants, the compiler would take two instructions.
+DEVICE unsigned masked_into(unsigned a, unsigned mask, unsigned bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(a) : "r"(mask), "r"(bits));
+  return a;
+}
+
+// (x - offset) * scale for both of a pair of halves. `factors` holds the scale and then the offset.
+DEVICE unsigned rescaled_pair(unsigned pair, unsigned factors) {
+  asm("{ .reg .b16 low, high; .reg .b32 scales, offsets;\n"
+      "mov.b32 {low, high}, %1; mov.b32 scales, {low, low}; mov.b32 offsets, {high, high};\n"
+      "sub.rn.f16x2 %0, %0, offsets; mul.rn.f16x2 %0, %0, scales; }" : "+r"(pair) : "r"(factors));
+  return pair;
+}
+
 // The rest is for sm_90 alone, where a warpgroup of four warps multiplies straight from shared memory, asynchronously.
 
 // Between a thread's writes to shared memory and the barrier after which a warpgroup reads them.

@@ -8,6 +8,9 @@
 //
 // The depth is the taps end to end, each padded to whole chunks. B's columns are shuffled on their way into shared
 // memory, so that a thread's sums are RUN neighbouring columns and go from its registers straight to memory.
+//
+// A long depth is split into Step::PARTS, each summed from zero, which are then added in order. A small tile has a team
+// of warps for each part, and a large one takes the parts one after another, so both give the same bits.
 #pragma once
 #include <tiles.cuh>
 
@@ -18,8 +21,9 @@ struct Extents {
 
 enum Unit { PLAIN, WARP, WARPGROUP };
 
-// BLOCKS is how many blocks share a multiprocessor's registers.
-template <class Step, Unit UNIT, int ROWS, int COLUMNS, int WARPS_DOWN, int WARPS_ACROSS, int SLAB_BYTES, int STAGES, int BLOCKS>
+// BLOCKS is how many blocks share a multiprocessor's registers. The warps and THREADS are those of one team.
+template <class Step, Unit UNIT, int ROWS, int COLUMNS, int WARPS_DOWN, int WARPS_ACROSS, int SLAB_BYTES, int STAGES,
+          int BLOCKS, int TEAMS>
 struct Product {
   using T = typename Step::Operand;
   using Sum = typename Step::Sum;
@@ -33,9 +37,17 @@ struct Product {
   static constexpr int UNFINISHED = UNIT == WARPGROUP && STAGES > 3, AHEAD = STAGES - 1 - UNFINISHED;
   static_assert(ROWS <= THREADS && ROWS % LINES == 0 && COLUMNS % LINES == 0 && WARP_COLUMNS % (4 * RUN) == 0);
   static_assert(UNIT != WARPGROUP || (WARP_ROWS == 16 && WARPS_DOWN % 4 == 0 && SLAB_BYTES == 128));
+  static_assert(TEAMS == 1 || TEAMS == Step::PARTS);
 
+  // With CODE_BITS, a slab holds B as records.
+  using Codes = Record<Step::CODE_BITS ? Step::CODE_BITS : 4, Step::CODE_GROUPS>;
+  static constexpr int CODE_BYTES = COLUMNS / 8 * sizeof(Codes);
+  static constexpr int B_LINES = Step::CODE_BITS ? (CODE_BYTES + SLAB_BYTES - 1) / SLAB_BYTES : COLUMNS;
   using Lines = Swizzled<T, CHUNKS>;
   using Sums = Sum[WARP_ROWS / 16][WARP_COLUMNS / 8][4];
+  static constexpr int SUMS = sizeof(Sums) / sizeof(Sum);
+
+  static DEVICE Sum& nth(Sums& sums, int n) { return sums[n / (WARP_COLUMNS / 2)][n / 4 % (WARP_COLUMNS / 8)][n % 4]; }
 
   // A row past the end repeats the last one, with no tap inside.
   struct alignas(16) Row {
@@ -46,9 +58,11 @@ struct Product {
   };
 
   struct Shared {
-    alignas(16) T slabs[STAGES][ROWS + COLUMNS][SLAB];
+    alignas(16) T slabs[TEAMS][STAGES][ROWS + B_LINES][SLAB];
     Row rows[ROWS];
   };
+
+  static DEVICE unsigned member() { return TEAMS == 1 ? threadIdx.x : threadIdx.x % THREADS; }
 
   // One thread's way along the depth.
   struct Cursor {
@@ -75,6 +89,7 @@ struct Product {
   const word first_column, group;
   // This thread's first chunk of B.
   const T* const b;
+  const unsigned team = TEAMS == 1 ? 0 : warp_number() / (THREADS / 32);
   // Where this thread's rows of A are at its cursor's tap, and whether that is on the tensor.
   const T* lines[ROWS / LINES];
   bool is_inside[ROWS / LINES];
@@ -88,12 +103,12 @@ struct Product {
     return Step::COLUMN_FACTOR % COLUMNS == 0 || column < extents.columns - first_column;
   }
 
-  DEVICE Lines slab(unsigned stage) const { return {shared.slabs[stage][0]}; }
+  DEVICE Lines slab(unsigned stage) const { return {shared.slabs[team][stage][0]}; }
 
   DEVICE void seek(unsigned tap) {
     tap = tap < TAPS ? tap : 0;
     UNROLLED for (int i = 0; i < ROWS / LINES; i++) {
-      const Row& row = shared.rows[threadIdx.x / CHUNKS + i * LINES];
+      const Row& row = shared.rows[member() / CHUNKS + i * LINES];
       lines[i] = row.start + Step::offset(row.request, tap);
       is_inside[i] = row.inside[TAPS > 32 ? tap / 32 : 0] >> tap % 32 & 1;
     }
@@ -101,18 +116,27 @@ struct Product {
 
   DEVICE void fetch_a(unsigned stage, Cursor at) {
     UNROLLED for (int i = 0; i < ROWS / LINES; i++) {
-      T* target = slab(stage).from(i * LINES).at(threadIdx.x / CHUNKS, threadIdx.x % CHUNKS);
+      T* target = slab(stage).from(i * LINES).at(member() / CHUNKS, threadIdx.x % CHUNKS);
       fetch_chunk<Step::IS_ALIGNED, Step::DEPTH_FACTOR % CHUNK<T> == 0>(
           target, lines[i] + at.place, is_inside[i] && at.exists(), at.depth - at.place);
     }
   }
 
+  DEVICE void fetch_codes(unsigned stage, Index number) {
+    const T* source = kept(b + word(number) * Step::CODE_PITCH);
+    UNROLLED for (int first = 0; first < CODE_BYTES / 16; first += THREADS) {
+      T* target = slab(stage).from(ROWS).start + (first + member()) * CHUNK<T>;
+      if (first + member() < CODE_BYTES / 16) copy_async(target, source + first * CHUNK<T>, true);
+    }
+  }
+
   DEVICE void fetch_b(unsigned stage, Index number, Cursor at) {
+    if constexpr (Step::CODE_BITS) return fetch_codes(stage, number);
     const word pitch = word(TAPS) * at.padded();
-    const unsigned column = column_at(threadIdx.x / CHUNKS);
+    const unsigned column = column_at(member() / CHUNKS);
     const T* source = kept(b + word(number) * SLAB);
     UNROLLED for (int i = 0; i < COLUMNS / LINES; i++) {
-      T* target = slab(stage).from(ROWS + i * LINES).at(threadIdx.x / CHUNKS, threadIdx.x % CHUNKS);
+      T* target = slab(stage).from(ROWS + i * LINES).at(member() / CHUNKS, threadIdx.x % CHUNKS);
       const bool exists = has_column(column + column_at(i * LINES)) && at.exists();
       if constexpr (Step::IS_QUANTISED) {
         using Chunk = Pack<T, CHUNK<T>>;
@@ -126,16 +150,18 @@ struct Product {
   }
 
   DEVICE void compute() {
-    const unsigned warp = warp_number(), top = warp % WARPS_DOWN * WARP_ROWS, side = warp / WARPS_DOWN * WARP_COLUMNS;
+    const unsigned warp = TEAMS == 1 ? warp_number() : warp_number() % (THREADS / 32);
+    const unsigned top = warp % WARPS_DOWN * WARP_ROWS, side = warp / WARPS_DOWN * WARP_COLUMNS;
     const bool has_work = top < height && has_column(side);
     Cursor at{Index(extents.depth)};
-    at.advance(0);
-    const Index slabs = (TAPS * at.padded() + SLAB - 1) / SLAB;
+    // Parts are whole slabs. This team takes so many, after those that it skips.
+    const Index slabs = (TAPS * at.padded() + SLAB - 1) / SLAB / TEAMS, skipped = team * slabs;
+    at.advance(skipped * SLAB);
     // Weights are on their way while the kernel before this one still runs.
     if constexpr (!Step::HAS_WEIGHTS) await_previous_kernel();
     Cursor early = at;
     _Pragma("unroll 1") for (int number = 0; number < AHEAD && number < slabs; number++, early.advance(SLAB)) {
-      fetch_b(number, number, early);
+      fetch_b(number, skipped + number, early);
     }
     seek(at.tap);
     if constexpr (Step::HAS_WEIGHTS) await_previous_kernel();
@@ -145,60 +171,83 @@ struct Product {
       if (at.advance(SLAB)) seek(at.tap);
     }
 
-    Sums sums = {};
+    constexpr int TURNS = Step::PARTS / TEAMS;
+    Sums totals = {};
     unsigned stage = 0, free_stage = AHEAD;
-    _Pragma("unroll 1") for (Index number = AHEAD; number < slabs + AHEAD; number++) {
-      // After the barrier this slab has arrived for all, and none still reads the one that is fetched over.
-      await_copies<AHEAD - 1>();
-      if constexpr (UNIT == WARPGROUP) publish_to_warpgroups();
-      __syncthreads();
-      const Lines left = slab(stage).from(UNIT == WARPGROUP ? top / 64 * 64 : top), right = slab(stage).from(ROWS + side);
+    Index number = AHEAD;
+    _Pragma("unroll 1") for (int turn = 1; turn <= TURNS; turn++) {
+      Sums sums = {};
+      _Pragma("unroll 1") for (; number < slabs / TURNS * turn + AHEAD; number++) {
+        // After the barrier this slab has arrived for all, and none still reads the one that is fetched over.
+        await_copies<AHEAD - 1>();
+        if constexpr (UNIT == WARPGROUP) publish_to_warpgroups();
+        __syncthreads();
+        const Lines left = slab(stage).from(UNIT == WARPGROUP ? top / 64 * 64 : top), right = slab(stage).from(ROWS);
+        if constexpr (UNIT == WARPGROUP) {
+          begin_products();
+          UNROLLED for (int step = 0; step < 4; step++) start_product(T{}, sums[0], left.start, right.from(side).start, step);
+          commit_products();
+        }
+        if (number < slabs) {
+          fetch_a(free_stage, at);
+          fetch_b(free_stage, skipped + number, at);
+          if (at.advance(SLAB)) seek(at.tap);
+        }
+        commit_copies();
+        if constexpr (UNIT == WARPGROUP) await_products<UNFINISHED>();
+        else if constexpr (Step::CODE_BITS) multiply_codes(sums, left, reinterpret_cast<const Codes*>(right.start) + side / 8);
+        else if constexpr (UNIT == WARP) multiply_on_tensor_cores(sums, left, right.from(side));
+        else if (has_work) multiply_plainly<false>(sums, left, right.from(side));
+        stage = stage + 1 < STAGES ? stage + 1 : 0;
+        free_stage = free_stage + 1 < STAGES ? free_stage + 1 : 0;
+      }
       if constexpr (UNIT == WARPGROUP) {
-        begin_products();
-        UNROLLED for (int step = 0; step < 4; step++) start_product(T{}, sums[0], left.start, right.start, step);
-        commit_products();
+        await_products<0>();
+        UNROLLED for (int each = 0; each < SUMS; each++) settle(nth(sums, each));
       }
-      if (number < slabs) {
-        fetch_a(free_stage, at);
-        fetch_b(free_stage, number, at);
-        if (at.advance(SLAB)) seek(at.tap);
+      UNROLLED for (int each = 0; each < SUMS; each++) {
+        nth(totals, each) = Step::PARTS == 1 ? nth(sums, each) : nth(totals, each) + nth(sums, each);
       }
-      commit_copies();
-      if constexpr (UNIT == WARPGROUP) await_products<UNFINISHED>();
-      else if constexpr (UNIT == WARP) multiply_on_tensor_cores(sums, left, right);
-      else if (has_work) multiply_plainly<false>(sums, left, right);
-      stage = stage + 1 < STAGES ? stage + 1 : 0;
-      free_stage = free_stage + 1 < STAGES ? free_stage + 1 : 0;
     }
-    if constexpr (UNIT == WARPGROUP) {
-      await_products<0>();
-      UNROLLED for (int each = 0; each < WARP_COLUMNS / 2; each++) settle(sums[0][each / 4][each % 4]);
+    if constexpr (TEAMS > 1) gather(totals);
+    if (has_work && team == 0) finish(totals, top, side);
+  }
+
+  // Adds the other teams' sums to the first's. Each passes them through its own slabs.
+  DEVICE void gather(Sums& sums) {
+    static_assert(sizeof(Sums) * THREADS <= sizeof(shared.slabs[0]));
+    const auto place = [&](int team, int each) { return reinterpret_cast<Sum*>(shared.slabs[team]) + each * THREADS + member(); };
+    __syncthreads();
+    if (team > 0) UNROLLED for (int each = 0; each < SUMS; each++) *place(team, each) = nth(sums, each);
+    __syncthreads();
+    if (team > 0) return;
+    UNROLLED for (int other = 1; other < TEAMS; other++) {
+      UNROLLED for (int each = 0; each < SUMS; each++) nth(sums, each) += *place(other, each);
     }
-    if (has_work) finish(sums, top, side);
   }
 
   // Several results are computed before any is stored, so that what they read is fetched together.
   DEVICE void finish(const Sums& sums, unsigned top, unsigned side) {
-    constexpr int PARTS = WARP_COLUMNS / 4 / LANES, WANTED = Step::TOGETHER / (THREADS * BLOCKS > 256 ? 2 : 1);
+    constexpr int PIECES = WARP_COLUMNS / 4 / LANES, WANTED = Step::TOGETHER / (THREADS * TEAMS * BLOCKS > 256 ? 2 : 1);
     constexpr int TOGETHER = WANTED < 1 ? 1 : WANTED;
     const unsigned own = side + threadIdx.x % 4 * RUN;
     const word origin = group * extents.columns + first_column, own_origin = origin + own;
-    const auto offset = [](int part) { return part * LANES / RUN * 4 * RUN + part * LANES % RUN; };
+    const auto offset = [](int piece) { return piece * LANES / RUN * 4 * RUN + piece * LANES % RUN; };
     UNROLLED for (int i = 0; i < WARP_ROWS / 8; i++) {
       const unsigned number = top + 8 * i + threadIdx.x % 32 / 4;
       const Request request = shared.rows[number].request;
       const auto position = shared.rows[number].position;
       if (number >= height) continue;
-      UNROLLED for (int first = 0; first < PARTS; first += TOGETHER) {
+      UNROLLED for (int first = 0; first < PIECES; first += TOGETHER) {
         typename Step::Results results[TOGETHER];
-        UNROLLED for (int part = first; part < first + TOGETHER && part < PARTS; part++) {
+        UNROLLED for (int piece = first; piece < first + TOGETHER && piece < PIECES; piece++) {
           Sum run[LANES];
-          EACH_LANE(LANES) run[lane] = sums[i / 2][(part * LANES + lane) / 2][i % 2 * 2 + (part * LANES + lane) % 2];
-          const word column = has_column(own + offset(part)) ? own_origin + offset(part) : origin;
-          results[part - first] = Step::results(request, position, column, run);
+          EACH_LANE(LANES) run[lane] = sums[i / 2][(piece * LANES + lane) / 2][i % 2 * 2 + (piece * LANES + lane) % 2];
+          const word column = has_column(own + offset(piece)) ? own_origin + offset(piece) : origin;
+          results[piece - first] = Step::results(request, position, column, run);
         }
-        UNROLLED for (int part = first; part < first + TOGETHER && part < PARTS; part++) {
-          if (has_column(own + offset(part))) Step::store(request, position, own_origin + offset(part), results[part - first]);
+        UNROLLED for (int piece = first; piece < first + TOGETHER && piece < PIECES; piece++) {
+          if (has_column(own + offset(piece))) Step::store(request, position, own_origin + offset(piece), results[piece - first]);
         }
       }
     }
@@ -239,8 +288,10 @@ struct Product {
       }
       __syncthreads();
       const word pitch = TAPS * divide_up(extents.depth, CHUNK<T>) * CHUNK<T>;
-      const word column = group * extents.columns + first_column + column_at(threadIdx.x / CHUNKS);
-      const T* b = Step::b(request, shared.rows[0].position) + column * pitch + threadIdx.x % CHUNKS * CHUNK<T>;
+      const word column = group * extents.columns + first_column + column_at(member() / CHUNKS);
+      const T* b = Step::b(request, shared.rows[0].position);
+      if constexpr (Step::CODE_BITS) b += first_column / 8 * (sizeof(Codes) / sizeof(T)) + member() * CHUNK<T>;
+      else b += column * pitch + threadIdx.x % CHUNKS * CHUNK<T>;
       Product{shared, extents, height, first_column, group, kept(b)}.compute();
     }
     if (blockIdx.x == 0) await_previous_kernel();

@@ -55,8 +55,8 @@ template <bool TRANSPOSED, class T> DEVICE void load_fragment(unsigned (&parts)[
 }
 
 // sums += left . b, for the two chunks of depth from `chunk` on. `b` is [column][depth], or [depth][column] if BY_DEPTH.
-template <bool BY_DEPTH, template <class, int> class Lines, class T, int CHUNKS, int M, int N>
-DEVICE void multiply_fragments(float (&sums)[M][N][4], const unsigned (&left)[M][4], Lines<T, CHUNKS> b, int chunk) {
+template <bool BY_DEPTH, template <class, int> class Lines, class T, int CHUNKS, class Sum, int M, int N>
+DEVICE void multiply_fragments(Sum (&sums)[M][N][4], const unsigned (&left)[M][4], Lines<T, CHUNKS> b, int chunk) {
   static_assert(N % 2 == 0);
   const unsigned lane = threadIdx.x % 32;
   UNROLLED for (int j = 0; j < N; j += 2) {
@@ -71,8 +71,8 @@ DEVICE void multiply_fragments(float (&sums)[M][N][4], const unsigned (&left)[M]
 }
 
 // `a` is [row][depth] and `b` is [column][depth].
-template <template <class, int> class Lines, class T, int CHUNKS, int M, int N>
-DEVICE void multiply_on_tensor_cores(float (&sums)[M][N][4], Lines<T, CHUNKS> a, Lines<T, CHUNKS> b) {
+template <template <class, int> class Lines, class T, int CHUNKS, class Sum, int M, int N>
+DEVICE void multiply_on_tensor_cores(Sum (&sums)[M][N][4], Lines<T, CHUNKS> a, Lines<T, CHUNKS> b) {
   const unsigned lane = threadIdx.x % 32;
   UNROLLED for (int chunk = 0; chunk < CHUNKS; chunk += 2) {
     unsigned left[M][4];
@@ -80,6 +80,35 @@ DEVICE void multiply_on_tensor_cores(float (&sums)[M][N][4], Lines<T, CHUNKS> a,
       load_fragment<false>(left[i], a.from(16 * i).at(lane % 16, chunk + lane / 16));
     }
     multiply_fragments<false>(sums, left, b, chunk);
+  }
+}
+
+// Eight columns by 64 of block-quantised weights, as quantised.py lays them out.
+template <int BITS, int GROUPS> struct Record {
+  Pack<unsigned, BITS / 2> codes[32];
+  Pack<unsigned, GROUPS> factors[8];
+};
+
+// The same with a B that becomes halves only in registers. A code in the last bits of 1024 is 1024 plus the code.
+template <int BITS, int GROUPS, int M, int N>
+DEVICE void multiply_codes(float (&sums)[M][N][4], Swizzled<Half, 8> a, const Record<BITS, GROUPS>* b) {
+  constexpr unsigned PAIRS = 16 / BITS, MASK = ((1 << BITS) - 1) * 0x1'0001, BIAS = 0x6400'6400;
+  const unsigned lane = threadIdx.x % 32;
+  Pack<unsigned, BITS / 2> codes[N];
+  Pack<unsigned, GROUPS> factors[N];
+  UNROLLED for (int j = 0; j < N; j++) codes[j] = b[j].codes[lane], factors[j] = b[j].factors[lane / 4];
+  UNROLLED for (int chunk = 0; chunk < 8; chunk += 2) {
+    unsigned right[N][2];
+    UNROLLED for (int each = 0; each < 2 * N; each++) {
+      const int j = each / 2, pair = chunk + each % 2;
+      const unsigned biased = masked_into(codes[j].at[pair / PAIRS] >> pair % PAIRS * BITS, MASK, BIAS);
+      right[j][each % 2] = rescaled_pair(biased, factors[j].at[pair * GROUPS / 8]);
+    }
+    UNROLLED for (int i = 0; i < M; i++) {
+      unsigned left[4];
+      load_fragment<false>(left, a.from(16 * i).at(lane % 16, chunk + lane / 16));
+      UNROLLED for (int j = 0; j < N; j++) multiply_matrices(Half{}, sums[i][j], left, right[j][0], right[j][1]);
+    }
   }
 }
 
