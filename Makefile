@@ -34,7 +34,7 @@ run: $(INSTALLED)  ## Serve the example digit classifier
 test: $(INSTALLED)  ## Run the tests, which download nothing
 	$(PYTEST) --numprocesses auto --dist loadfile
 
-test-slow: $(INSTALLED)  ## Run the longer ones: other instruction sets, NVRTC, ONNX's node cases on the emulated GPU
+test-slow: $(INSTALLED)  ## Run the longer ones: other instruction sets, and the CUDA kernels on an interpreter of PTX
 	$(PYTEST) --numprocesses auto -m slow
 
 test-gpu:  ## Test the CUDA back end on a real GPU, with no network

@@ -1,10 +1,12 @@
 """Reads the machine code of the tuned kernels of ResNet-50 and BERT-base in FP16. It needs no GPU.
 
 For each kernel it prints the registers, the blocks that fit on a multiprocessor, the bytes that spill, and the
-instructions of the main loop for each tensor-core one. Usage: python -m benchmarks.sass [--arch sm_90] [--warps]
+instructions of the main loop for each tensor-core one. It fails if any spills.
+Usage: python -m benchmarks.sass [--arch sm_90] [--warps] [--largest]
 """
 
 import argparse
+import math
 import re
 import subprocess
 import tempfile
@@ -12,16 +14,18 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 
-from benchmarks import seeded
+from benchmarks import machine, seeded
 from inferloom.backends.cuda import nvrtc
 from inferloom.backends.cuda.backend import CudaBackend
 from inferloom.backends.cuda.kernels import Code, Family, Kernel, Unit, most_shared_bytes
 from tests.runtime.harness import load_with
 
 _REGISTERS, _MOST_THREADS = 65536, 2048
+# Further layers would have the same kernels.
+_WITHOUT_REPEATS = dict(zip(seeded.NETWORKS, [{"blocks": (2, 2, 2, 2)}, {"depth": 1}], strict=True))
 
 
-def tuned_kernels(name: str, architecture: str, on_warps: bool) -> dict[Code, str]:
+def tuned_kernels(name: str, architecture: str, on_warps: bool, only_largest: bool) -> dict[Code, str]:
     found: dict[Code, str] = {}
 
     class Collecting(CudaBackend):
@@ -29,12 +33,19 @@ def tuned_kernels(name: str, architecture: str, on_warps: bool) -> dict[Code, st
             return not family.is_tf32 and not (on_warps and family.unit is Unit.WARPGROUP)
 
         def _build(self, kernels: Sequence[Kernel]) -> None:
-            found.update(
-                {each.code: kernel.name for kernel in kernels if "(" in kernel.name for each in kernel.variants}
-            )
+            for kernel in (kernel for kernel in kernels if "(" in kernel.name):
+                codes = [each.code for each in kernel.variants]
+                largest = max(codes, key=lambda code: math.prod(tile_of(code)))
+                found.update(dict.fromkeys([largest] if only_largest else codes, kernel.name))
 
-    load_with(seeded.NETWORKS[name].model(), Collecting, architecture=architecture, precision="fp16")
+    model = seeded.NETWORKS[name].model(**_WITHOUT_REPEATS[name])
+    load_with(model, Collecting, architecture=architecture, precision="fp16")
     return found
+
+
+def tile_of(code: Code) -> list[int]:
+    found = re.search(r"Product<Step, \w+, (\d+), (\d+)", code.source)
+    return [int(each) for each in found.groups()] if found else []
 
 
 def disassemble(cubin: bytes) -> list[str]:
@@ -66,9 +77,8 @@ def cells(code: Code, architecture: int) -> list[object]:
     loop = main_loop(disassemble(compiled.cubin))
     products = [name for line in loop for name in re.findall(r"\b(HG?MMA)\.", line)]
     density = f"{len(loop) / len(products):.1f} for each {products[0]}" if products else "no tensor cores"
-    form = "x".join(re.findall(r"Product<Step, \w+, (\d+), (\d+)", code.source)[0]) if "Product<" in code.source else ""
-    taps = "".join(re.findall(r"TAPS = (\d+)", code.source))
-    return [form, taps, registers, blocks, spilled, density]
+    taps, parts = ("".join(re.findall(rf"int {name} = (\d+)", code.source)) for name in ("TAPS", "PARTS"))
+    return ["x".join(map(str, tile_of(code))), taps, parts, registers, blocks, spilled, density]
 
 
 def main() -> None:
@@ -77,16 +87,20 @@ def main() -> None:
     parser.add_argument(
         "--warps", action="store_true", help="on sm_90, the kernels that stand in for the warpgroup ones"
     )
+    parser.add_argument("--largest", action="store_true", help="only the largest tile of each product")
     arguments = parser.parse_args()
     architecture = nvrtc.parse_architecture(arguments.arch)
-    print("| Network | Step | Tile | Taps | Registers | Blocks | Spilled | Instructions |\n" + "|---" * 8 + "|")
+    print("| Network | Step | Tile | Taps | Parts | Registers | Blocks | Spilled | Instructions |\n" + "|---" * 9 + "|")
+    spilling = 0
     for name in seeded.NETWORKS:
-        kernels = tuned_kernels(name, arguments.arch, arguments.warps)
-        with ThreadPoolExecutor() as threads:
-            for step, row in zip(
-                kernels.values(), threads.map(lambda code: cells(code, architecture), kernels), strict=True
-            ):
+        kernels = tuned_kernels(name, arguments.arch, arguments.warps, arguments.largest)
+        with ThreadPoolExecutor(machine.cores()) as threads:
+            rows = threads.map(lambda code: cells(code, architecture), kernels)
+            for step, row in zip(kernels.values(), rows, strict=True):
                 print(f"| {' | '.join(map(str, [name, step.partition(' ')[0], *row]))} |", flush=True)
+                spilling += bool(row[-2])
+    if spilling:
+        raise SystemExit(f"{spilling} kernels spill")
 
 
 if __name__ == "__main__":

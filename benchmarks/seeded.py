@@ -1,4 +1,4 @@
-"""ResNet and BERT with seeded weights, at any size and with nothing to download.
+"""ResNet, BERT and a decoder with seeded weights, at any size and with nothing to download.
 
 Each is written once, against a few layers. `OnnxLayers` records them as a model, and benchmarks/gpu.py runs them
 in PyTorch.
@@ -12,6 +12,9 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from benchmarks import inputs
+
+# Of the decoder: the channels of a head, and the most tokens of a stream.
+HEAD, CONTEXT = 64, 160
 
 
 def resnet(layers: Any, pixel_values: Any, blocks: Sequence[int] = (3, 4, 6, 3), width: int = 64) -> Any:
@@ -49,6 +52,29 @@ def bert(layers: Any, input_ids: Any, attention_mask: Any, depth: int = 12, widt
     return x
 
 
+def decoder(
+    layers: Any, input_ids: Any, places: Any, depth: int = 32, heads: int = 15, inner: int = 2560, words: int = 49152
+) -> Any:
+    """By default of SmolLM2-360M's shape. Three heads of queries share each of keys. It gives logits."""
+    width = heads * HEAD
+
+    def linear(x: Any, depth: int, columns: int, gain: float = 1) -> Any:
+        return layers.linear(x, layers.weight((columns, depth), (gain / depth) ** 0.5))
+
+    def norm(x: Any) -> Any:
+        return layers.rms_norm(x, layers.weight((width,), 0.1, 1))
+
+    x = layers.look_up(layers.weight((words, width), 1), input_ids)
+    cos, sin = (layers.weight((CONTEXT, HEAD // 2), 0.7) for _ in range(2))
+    for number in range(depth):
+        y = norm(x)
+        q, k, v = (linear(y, width, columns) for columns in (width, width // 3, width // 3))
+        mixed = layers.attend_to_past(number, q, k, v, places, cos, sin, heads)
+        y = norm(x := layers.add(x, linear(mixed, width, width, 0.1)))
+        x = layers.add(x, linear(layers.gate(linear(y, width, inner), linear(y, width, inner)), inner, width, 0.1))
+    return linear(norm(x), width, words)
+
+
 def _dense(layers: Any, x: Any, depth: int, columns: int) -> Any:
     return layers.dense(x, layers.weight((columns, depth), depth**-0.5), layers.weight((columns,), 0.1))
 
@@ -64,6 +90,11 @@ def resnet_model(**size: Any) -> onnx.ModelProto:
 
 def bert_model(**size: Any) -> onnx.ModelProto:
     return _model(bert, TensorProto.INT64, dict.fromkeys(("input_ids", "attention_mask"), ("batch", "sequence")), size)
+
+
+def decoder_model(**size: Any) -> onnx.ModelProto:
+    shapes = {"input_ids": ("batch", "sequence"), "attention_mask": ("batch", "total")}
+    return _model(decoder, TensorProto.INT64, shapes, size, "logits")
 
 
 def _text(batch: int) -> inputs.Tensors:
@@ -82,13 +113,18 @@ NETWORKS = {
 }
 
 
-def _model(network: Callable[..., str], kind: int, shapes: dict[str, Any], size: dict[str, Any]) -> onnx.ModelProto:
+def _model(
+    network: Callable[..., str], kind: int, shapes: dict[str, Any], size: dict[str, Any], output: str = "y"
+) -> onnx.ModelProto:
     layers = OnnxLayers()
-    layers.nodes.append(helper.make_node("Identity", [network(layers, *shapes, **size)], ["y"]))
+    layers.nodes.append(helper.make_node("Identity", [network(layers, *shapes, **size)], [output]))
     declared = [helper.make_tensor_value_info(name, kind, shape) for name, shape in shapes.items()]
-    result = helper.make_tensor_value_info("y", TensorProto.FLOAT, None)
-    graph = helper.make_graph(layers.nodes, network.__name__, declared, [result], layers.constants)
-    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 20)])
+    results = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in (output, *layers.presents)]
+    graph = helper.make_graph(layers.nodes, network.__name__, declared + layers.pasts, results, layers.constants)
+    versions = {"": 20} | {node.domain: 1 for node in layers.nodes if node.domain}
+    return helper.make_model(
+        graph, ir_version=10, opset_imports=[helper.make_opsetid(*each) for each in versions.items()]
+    )
 
 
 class OnnxLayers:
@@ -97,6 +133,8 @@ class OnnxLayers:
     def __init__(self) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[TensorProto] = []
+        self.pasts: list[onnx.ValueInfoProto] = []
+        self.presents: list[str] = []
         self._weights = 0
 
     def weight(self, shape: Sequence[int], spread: float, mean: float = 0) -> str:
@@ -113,7 +151,19 @@ class OnnxLayers:
         return self._node("Flatten", self._node("GlobalAveragePool", x))
 
     def dense(self, x: str, weight: str, bias: str) -> str:
-        return self.add(self._node("MatMul", x, self._node("Transpose", weight)), bias)
+        return self.add(self.linear(x, weight), bias)
+
+    def linear(self, x: str, weight: str) -> str:
+        return self._node("MatMul", x, self._node("Transpose", weight))
+
+    def gate(self, a: str, b: str) -> str:
+        return self._node("Mul", self._node("Mul", a, self._node("Sigmoid", a)), b)
+
+    def rms_norm(self, x: str, scale: str) -> str:
+        return self._node("SimplifiedLayerNormalization", x, scale, epsilon=1e-5)
+
+    def look_up(self, words: str, ids: str) -> str:
+        return self._node("Gather", words, ids)
 
     def add(self, a: str, b: str) -> str:
         return self._node("Add", a, b)
@@ -129,7 +179,7 @@ class OnnxLayers:
 
     def embed(self, words: str, places: str, ids: str) -> str:
         used = self._node("Slice", places, self._constant([0]), self._node("Shape", ids, start=1))
-        return self.add(self._node("Gather", words, ids), used)
+        return self.add(self.look_up(words, ids), used)
 
     def mask(self, kept: str) -> str:
         is_kept = self._node("Cast", self._node("Unsqueeze", kept, self._constant([1, 2])), to=TensorProto.BOOL)
@@ -144,6 +194,21 @@ class OnnxLayers:
         mixed = self._node("MatMul", self._node("Softmax", scores), split(v, 0, 2, 1, 3))
         joined = self._node("Transpose", mixed, perm=[0, 2, 1, 3])
         return self._node("Reshape", joined, self._constant([0, 0, heads * depth]))
+
+    def attend_to_past(self, number: int, q: str, k: str, v: str, kept: str, cos: str, sin: str, heads: int) -> str:
+        """The attention mask, `kept`, tells the new tokens' places."""
+        pasts, presents = ([f"{when}.{number}.{part}" for part in ("key", "value")] for when in ("past", "present"))
+        shape = ("batch", heads // 3, "past", HEAD)
+        self.pasts += [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name in pasts]
+        self.presents += presents
+        last = self._node("Sub", self._node("ReduceSum", kept, self._constant([1]), keepdims=0), self._constant(1))
+        lengths = [
+            self._node("Cast", each, to=TensorProto.INT32) for each in (last, self._node("Shape", kept, start=1))
+        ]
+        settings = {"domain": "com.microsoft", "num_heads": heads, "kv_num_heads": heads // 3, "do_rotary": 1}
+        name = self._node("GroupQueryAttention", q, k, v, *pasts, *lengths, cos, sin, **settings)
+        self.nodes[-1].output.extend(presents)
+        return name
 
     def _constant(self, value: Any) -> str:
         self.constants.append(numpy_helper.from_array(np.asarray(value), f"constant{len(self.constants)}"))

@@ -20,14 +20,17 @@ def load_on(driver, model, **options):
     return load_with(model, lambda settings: CudaBackend(settings, driver), **options)
 
 
+@contextlib.contextmanager
 def only_tile(number):
-    """Meanwhile a product is compiled with just one of its tiles, counted round, and no tile is timed."""
+    """Meanwhile a product is compiled with just one of its tiles, counted round. Gives how many each product had."""
+    counts = []
 
     def choose(*arguments):
-        allowed = list(tiles.tiles_for(*arguments))
+        counts.append(len(allowed := list(tiles.tiles_for(*arguments))))
         return allowed and [allowed[number % len(allowed)]]
 
-    return mock.patch.object(products, "tiles_for", choose)
+    with mock.patch.object(products, "tiles_for", choose):
+        yield counts
 
 
 def some_tile(number):

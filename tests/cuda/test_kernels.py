@@ -9,7 +9,6 @@ import re
 import numpy as np
 import pytest
 
-from inferloom.backends.cuda import tiles
 from tests.cuda.cases import OWN_CASES
 from tests.cuda.loading import (
     ARCHITECTURES,
@@ -99,10 +98,11 @@ def test_reduced_precision_adds_no_step(driver, make):
 
 def check_every_tile(driver, model, requests, precision):
     """Gives the network with the first tile, and its answers."""
-    networks = []
-    for number in range(max(map(len, tiles.TILES.values()))):
-        with only_tile(number):
+    networks, counts = [], [1]
+    while len(networks) < counts[-1]:
+        with only_tile(len(networks)) as counts:
             networks.append(load_on(driver, model, precision=precision))
+    assert len(networks) > 1
     answers = [network.run_batch(requests) for network in networks]
     for feeds, first, *others in zip(requests, *answers, strict=True):
         assert_close(first, reference(model).run(feeds), TOLERANCES[precision])

@@ -1,4 +1,4 @@
-"""A real Prometheus, with deploy/'s configuration, scraping a real server."""
+"""A real Prometheus, with deploy/'s configuration, scraping a real server, which has an emulated GPU."""
 
 import json
 import re
@@ -12,6 +12,7 @@ import yaml
 
 from inferloom_client import Client, InferloomError
 from tests.chat import tiny
+from tests.cuda.program import EMULATED
 from tests.deploy.outside import DEPLOY, DIGITS, MARKS, SEVEN, compose, eventually, program, run, running
 from tests.server_process import free_port, serve
 
@@ -68,7 +69,8 @@ def test_every_query_finds_its_series(folder, tmp_path):
             client.infer("digits", {"image": [[[[0.0]]]]}, version=1, outputs=["absent"])
         return finds('rate(inferloom_requests_total{model="digits",outcome="invalid_argument"}[1m]) > 0')
 
-    with serve(DIGITS, tiny.write(tmp_path / "decoder")) as server, Client(server.address) as client:
+    models = DIGITS, tiny.write(tmp_path / "decoder")
+    with serve(*models, program=EMULATED, cwd=DEPLOY.parent) as server, Client(server.address) as client:
         target = urllib.parse.urlsplit(server.metrics_url).netloc
         labels = {"namespace": "default", "pod": "one"}
         (folder / "targets.yaml").write_text(json.dumps([{"targets": [target], "labels": labels}]))

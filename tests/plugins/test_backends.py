@@ -9,6 +9,7 @@ import pytest
 
 import inferloom
 import inferloom.plugins
+from inferloom.backends.base import BACKENDS
 from tests.plugins.networks import EVERYTHING, EXAMPLE, build, by_onnxruntime, numbers, placed
 from tests.runtime.harness import assert_close, assert_same_bits
 
@@ -50,6 +51,17 @@ def test_it_takes_the_refused_subgraph_and_the_layers_after_it_stay_compiled():
     with network.session() as session:
         session.set_input("x", requests[0]["x"])
         assert_close(session.run(), network.run(requests[0]))
+
+
+@pytest.mark.filterwarnings("ignore:Specified provider")
+@pytest.mark.parametrize(("name", "provider"), [("cuda", "CUDA"), ("tensorrt", "Tensorrt")])
+def test_a_provider_for_gpus_never_gives_way_to_the_cpu(monkeypatch, name, provider):
+    """Asked for a provider that cannot start, ONNX Runtime only warns."""
+    with pytest.raises(inferloom.Error, match=f"no {name} provider; install onnxruntime-gpu"):
+        inferloom.load(foreign(), backends=f"onnxruntime_{name},cpu")
+    monkeypatch.setattr(BACKENDS[f"onnxruntime_{name}"], "survey", lambda: (True, "installed"))
+    with pytest.raises(inferloom.Error, match=f"cannot start: .*{provider}ExecutionProvider did not start"):
+        inferloom.load(foreign(), backends=f"onnxruntime_{name},cpu")
 
 
 @pytest.mark.parametrize("backends", ["onnxruntime", "onnxruntime,cpu", "cpu,reference,onnxruntime"])

@@ -1,18 +1,25 @@
-"""The optional `onnxruntime` back end, for layers that ours refuse. It is a plugin, and uses only what plugins may."""
+"""The optional `onnxruntime` back end, for layers that ours refuse, and its two forms for NVIDIA's libraries.
+
+It is a plugin, and uses only what plugins may.
+"""
 
 import importlib.util
 import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
+import onnx.parser
 
 from inferloom.plugins import Backend, Registry, TensorInfo
 
 PLUGIN_API = 1
 
 _FATAL_ONLY = 4
+_CUDA, _TENSORRT = "CUDAExecutionProvider", "TensorrtExecutionProvider"
+_PROBE = '<ir_version: 10, opset_import: ["": 17]> probe (float[1] x) => (float[1] y) { y = Relu(x) }'
 
 
 class OnnxRuntime(Backend):
@@ -46,6 +53,13 @@ class OnnxRuntime(Backend):
     def _open(self, model: onnx.ModelProto, optimise: bool) -> Any:
         import onnxruntime
 
+        return onnxruntime.InferenceSession(
+            model.SerializeToString(), self._options(optimise), ["CPUExecutionProvider"]
+        )
+
+    def _options(self, optimise: bool) -> Any:
+        import onnxruntime
+
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
         options.intra_op_num_threads = (self.threads or 0) if optimise else 1
@@ -55,11 +69,69 @@ class OnnxRuntime(Backend):
         options.enable_cpu_mem_arena = False
         if not optimise:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        return options
+
+
+class OnnxRuntimeCuda(OnnxRuntime):
+    """Runs layers on ONNX Runtime's CUDA provider. Left to itself, that would use the CPU wherever it cannot run."""
+
+    library = "cuda"
+
+    def __init__(self, threads: int | None, precision: str) -> None:
+        import onnxruntime
+
+        super().__init__(threads, precision)
+        onnxruntime.preload_dlls()
+        # A provider that cannot start fails the load. As a refusal, it would hand every layer to the next back end.
+        self._session(onnx.parser.parse_model(_PROBE), self._options(optimise=False), self._providers())
+
+    @classmethod
+    def survey(cls) -> tuple[bool, str]:
+        # Importing it would cost every caller of a survey its time and memory.
+        spec = importlib.util.find_spec("onnxruntime")
+        if (
+            spec
+            and Path(str(spec.origin)).with_name("capi").joinpath(f"libonnxruntime_providers_{cls.library}.so").exists()
+        ):
+            return True, f"ONNX Runtime's {cls.library} provider, which is started only when it is named"
+        return False, f"ONNX Runtime has no {cls.library} provider; install onnxruntime-gpu in place of onnxruntime"
+
+    def _providers(self) -> dict[str, dict[str, object]]:
+        return {_CUDA: {"use_tf32": int(self.precision != "fp32")}}
+
+    def _open(self, model: onnx.ModelProto, optimise: bool) -> Any:
+        options = self._options(optimise)
+        if optimise:
+            # Each layer has a kernel on the GPU. ONNX Runtime still keeps the arithmetic of shapes on the host.
+            return self._session(model, options, self._providers())
+        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+        # TensorRT would build an engine for each layer, and leaves what it lacks to CUDA anyway.
+        return self._session(model, options, {_CUDA: {}})
+
+    def _session(self, model: onnx.ModelProto, options: Any, providers: dict[str, dict[str, object]]) -> Any:
+        import onnxruntime
+
+        session = onnxruntime.InferenceSession(model.SerializeToString(), options, list(providers.items()))
+        session.disable_fallback()
+        if missing := [name for name in providers if name not in session.get_providers()]:
+            raise RuntimeError(f"{missing[0]} did not start; it needs a GPU, and NVIDIA's libraries for it")
+        return session
+
+
+class OnnxRuntimeTensorRt(OnnxRuntimeCuda):
+    """Runs layers on ONNX Runtime's TensorRT provider, and on its CUDA provider where TensorRT has no kernel."""
+
+    library = "tensorrt"
+
+    def _providers(self) -> dict[str, dict[str, object]]:
+        halves: dict[str, object] = {f"trt_{self.precision}_enable": True} if "16" in self.precision else {}
+        return {_TENSORRT: halves, **super()._providers()}
 
 
 def register(registry: Registry) -> None:
     registry.add_backend("onnxruntime", OnnxRuntime)
+    registry.add_backend("onnxruntime_cuda", OnnxRuntimeCuda)
+    registry.add_backend("onnxruntime_tensorrt", OnnxRuntimeTensorRt)
 
 
 def _dtype(type_name: str) -> np.dtype | None:

@@ -42,8 +42,8 @@ class PtxDriver(CupyDriver):
             mock.patch.object(Memory, "divide", _divide),
         ):
             yield self
-        assert cuda_api.misuses == []
-        assert machine.counters().bank_conflicts == conflicts
+        assert not cuda_api.misuses, cuda_api.misuses
+        assert machine.counters().bank_conflicts == conflicts, "an ldmatrix has a bank conflict"
 
 
 def _compile_to_ptx(source: str, architecture: int) -> nvrtc.Compiled:

@@ -25,7 +25,14 @@ from tests.cuda.ptx import machine
 Int, Size, Handle, Text = POINTER(c_int), POINTER(c_size_t), POINTER(c_void_p), POINTER(c_void_p)
 Work = Callable[[], None]
 
-INVALID_VALUE, OUT_OF_MEMORY, INVALID_DEVICE, INVALID_CONTEXT, WRONG_ARCHITECTURE, INVALID_PTX = 1, 2, 101, 201, 209, 218
+INVALID_VALUE, OUT_OF_MEMORY, INVALID_DEVICE, INVALID_CONTEXT, WRONG_ARCHITECTURE, INVALID_PTX = (
+    1,
+    2,
+    101,
+    201,
+    209,
+    218,
+)
 INVALID_HANDLE, ILLEGAL_STATE, NOT_READY, ILLEGAL_ADDRESS, CAPTURE_UNSUPPORTED, UNKNOWN = 400, 401, 600, 700, 900, 999
 _VERSION = 12090
 # From the table of compute capabilities in CUDA's programming guide.
@@ -440,7 +447,7 @@ def _with_status(function: Callable[..., None], *arguments: object) -> int:
         gc.disable()
         try:
             function(*arguments)
-        except Exception as error:
+        except BaseException as error:  # Nothing can be raised through C, not even an interruption.
             failure = error if isinstance(error, Failure) else Failure(UNKNOWN, traceback.format_exc())
             if failure.status not in (OUT_OF_MEMORY, ILLEGAL_ADDRESS, INVALID_DEVICE):
                 misuses.append(f"{function.__name__}: {failure.message}")

@@ -1,8 +1,8 @@
 """Lays block-quantised weights out for tensor cores, which get them from codes in registers. See `multiply_codes`.
 
-    [slab of 64 along the depth][8 columns]    one record: a block copies its tile's records as one run
-    record    [column][4 lanes][words]         a lane's 16 codes. A word's low half has the first of each pair.
-              [column][groups]                 a scale, and 1024 plus the zero point, as a pair of halves
+[slab of 64 along the depth][8 columns]    one record: a block copies its tile's records as one run
+record    [column][4 lanes][words]         a lane's 16 codes. A word's low half has the first of each pair.
+          [column][groups]                 a scale, and 1024 plus the zero point, as a pair of halves
 """
 
 from typing import NamedTuple

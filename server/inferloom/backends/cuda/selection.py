@@ -51,7 +51,9 @@ def kernels_for(launch: Launch | Sweep, architecture: int, trusts: Callable[[Fam
         yield loop_kernel(launch)
 
 
-def _product_kernels(launch: Launch, core: Product, architecture: int, trusts: Callable[[Family], bool]) -> list[Kernel]:
+def _product_kernels(
+    launch: Launch, core: Product, architecture: int, trusts: Callable[[Family], bool]
+) -> list[Kernel]:
     dtype = core.a.buffer.dtype
     if core.zero_points and trusts(family := Family("product", dtype, Unit.WARP)):
         form = in_bytes(launch, core)

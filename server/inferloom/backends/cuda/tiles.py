@@ -48,7 +48,9 @@ class Tile(NamedTuple):
 
     def shared_bytes(self, problem: Problem) -> int:
         words = 3 + -(-problem.taps // 64) + max(problem.axes, 1)
-        lines = -(-(self.columns // 8) * problem.record_bytes // self.slab_bytes) if problem.record_bytes else self.columns
+        lines = (
+            -(-(self.columns // 8) * problem.record_bytes // self.slab_bytes) if problem.record_bytes else self.columns
+        )
         return self.teams * self.stages * (self.rows + lines) * self.slab_bytes + self.rows * 16 * -(-words // 2)
 
 

@@ -125,7 +125,10 @@ def _product(dtype: np.dtype, random: Callable[..., View], rows: int, columns: i
     """A padded convolution in one dimension."""
     taps, is_integer = 3, dtype.itemsize == 1
     x, b = random(dtype, rows, depth), random(dtype, 1, taps, depth, columns)
-    result, place = Accumulator(INT32 if is_integer else working_type(dtype), axes=(0, 1)), Position(0) + Position(2) - 1
+    result, place = (
+        Accumulator(INT32 if is_integer else working_type(dtype), axes=(0, 1)),
+        Position(0) + Position(2) - 1,
+    )
     a = Load(x.buffer, -depth, {0: depth, 2: depth}, guard=(place >= 0) & (place < rows))
     zeros = (Constant(3, INT32), random(dtype, columns).broadcast(b.shape)) if is_integer else None
     term = result.to(FLOAT32) if is_integer else result
