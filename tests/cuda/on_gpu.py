@@ -14,13 +14,14 @@ from importlib import metadata
 
 from inferloom.backends.cuda.backend import CudaBackend
 
-_FAMILIES = ("product", "convolution", "attention", "random_graph")
+_FAMILIES = ("product", "convolution", "attention", "random_graph", "bits")
 GROUPS = [
     ["tests/cuda/test_instructions.py"],
     *([f"tests/cuda/test_whole_networks.py::test_whole_network[{name}]"] for name in ("resnet50", "bert")),
     *(["tests/cuda/test_kernels.py", "-k", family] for family in _FAMILIES),
     ["tests/cuda/test_kernels.py", "-k", " and ".join(f"not {family}" for family in _FAMILIES)],
-    ["tests/cuda/test_running.py", "tests/cuda/test_trees.py"],
+    ["tests/cuda/test_running.py", "tests/cuda/test_trees.py", "tests/cuda/test_generation.py"],
+    ["tests/cuda/test_quantised.py"],
     ["tests/runtime/test_state.py", "-k", "cuda"],
     *([f"tests/cuda/test_nodes.py::test_node_cases[{share}]"] for share in range(8)),
 ]

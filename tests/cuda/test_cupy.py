@@ -24,6 +24,8 @@ def attach(monkeypatch):
     with contextlib.ExitStack() as stack:
 
         def attach(*gpus):
+            # What earlier tests left would be freed on these.
+            gc.collect()
             monkeypatch.setattr(CudaBackend, "driver", stack.enter_context(PtxDriver(*gpus).attached()))
             return gpus
 
@@ -74,10 +76,10 @@ def test_a_bad_index_and_a_lack_of_memory_fail_only_their_requests(attach, archi
 
 @every_architecture
 def test_an_illegal_address_fails_every_later_request(attach, architecture):
-    attach(Gpu(architecture, edit=lambda ptx: ptx.replace("cvta.to.global.u64", "cvta.to.local.u64")))
+    attach(Gpu(architecture, edit=lambda ptx: ptx.replace("st.global", "st.shared")))
     network = inferloom.load(SHIFT)
     for _ in range(2):
-        with pytest.raises(DeviceError, match="an access outside every buffer"):
+        with pytest.raises(DeviceError, match="an access outside shared memory"):
             network.run(rows(1))
     assert gpu_usage() == {}
 

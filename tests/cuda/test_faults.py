@@ -37,7 +37,7 @@ def check(driver, name, precision="fp16", requests=slice(None)):
         pytest.param(DEEP, 90, 0, "if constexpr (UNIT == WARPGROUP) publish_to_warpgroups();", "", "no fence and barrier have published", id="a dropped fence"),
         pytest.param(DEEP, 90, 0, "await_products<UNFINISHED>", "await_products<5>", "wgmma that has not been awaited", id="a slab that is fetched over"),
         pytest.param(DEEP, 90, 0, "if constexpr (Step::HAS_WEIGHTS) await_previous_kernel();", "", "before the previous kernel", id="too early a start"),
-        pytest.param(DEEP, 86, 0, BARRIER, "publish_to_warpgroups(); if (has_work) __syncthreads();", "barrier that others never reach", id="a divergent barrier"),
+        pytest.param(DEEP, 86, 0, "if (blockIdx.x == 0) await_previous_kernel();", "if (threadIdx.x < 32) __syncthreads();", "barrier that others never reach", id="a divergent barrier"),
         pytest.param(DEEP, 86, 0, "tile = blockIdx.x;", "tile = blockIdx.x / 2;", "a race between blocks", id="two blocks with one tile"),
         pytest.param(DEEP, 75, 0, "column < extents.columns -", "column <= extents.columns -", "outside every buffer", id="an overrun"),
         pytest.param(DEEP, 86, 0, "% CHUNKS)) * CHUNK<T>;", "% CHUNKS)) * CHUNK<T> / 2;", "misaligned", id="a misaligned copy"),

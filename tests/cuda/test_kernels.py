@@ -122,7 +122,7 @@ def test_every_tile_gives_the_same_bits(gpu, precision):
 
 
 DEEP = {
-    "dense": Case("dense", "p = MatMul(x, w); y = Add(p, b)", {"x": "float[m,2304]"}, {}, {"w": "float[2304,72]", "b": "float[72]"}),
+    "dense": Case("dense", "y = MatMul(x, w)", {"x": "float[m,2304]"}, weights={"w": "float[2304,72]"}),
     "4 bits": n_bits(1024, 70, 4, 32, "packed"),
     "8 bits": n_bits(640, 136, 8, 128),
 }  # fmt: skip
@@ -151,7 +151,8 @@ def test_a_token_has_the_same_bits_alone_and_in_a_prompt(gpu, name, precision, k
 @pytest.mark.parametrize(("left", "right", "zero"), [("uint8", "uint8", 7), ("int8", "int8", 0), ("uint8", "int8", -9)])
 def test_bytes_of_the_whole_range_are_multiplied_exactly_on_tensor_cores(gpu, left, right, zero):
     random = np.random.default_rng(0)
-    x, k, a = (random.integers(0, 256, shape).astype(each) for each, shape in ((left, (2, 48, 5, 4)), (right, (24, 48, 3, 3)), (left, ())))  # fmt: skip
+    x, a = (random.integers(0, 256, shape).astype(left) for shape in ((2, 48, 5, 4), ()))
+    k = random.integers(0, 256, (24, 48, 3, 3)).astype(right)
     inputs, zeros = {"x": f"{left}[n,48,5,4]", "a": left}, np.array(zero, right)
     model = build("y = ConvInteger<pads=[1,1,1,1]>(x, k, a, b)", inputs, {"k": k, "b": zeros})
     names = kernel_names(check(gpu, model, [{"x": x, "a": a}, {"x": x[:1], "a": ~a}], "fp32", zero))

@@ -1,6 +1,8 @@
 """A GPU made of g++ and host memory, which runs the back end's own kernel source and plans. See machine.cpp.
 
-A stream does nothing until it is waited for, so a missing wait or a staging buffer reused too early shows.
+It builds many kernels in the time that NVRTC takes for a few, and so serves `make test` and the node cases. The
+kernels themselves are tested on the PTX device. A stream does nothing until it is waited for, so a missing wait or a
+staging buffer reused too early shows.
 """
 
 import ctypes
@@ -62,15 +64,15 @@ class EmulatedMemory(Memory):
 
 
 class EmulatedDevice(Device):
-    """`edit` changes the text of kernels and headers, to plant a fault. -O2 pays only for real networks."""
+    """`edit` changes the text of kernels and headers, to plant a fault."""
 
-    def __init__(self, number=0, architecture=90, total_bytes=2**33, edit=str, optimisation="-Og"):
+    def __init__(self, number=0, architecture=90, total_bytes=2**33, edit=str):
         # So few multiprocessors and blocks that small cases use both sizes of tile, and give blocks several turns.
         super().__init__(number, "emulated", architecture, 4, total_bytes)
         self.most_blocks = 6
         self.launches = self.replays = self.uploaded = self.downloaded = 0
         self.fault = None
-        self._edit, self._optimisation = edit, optimisation
+        self._edit = edit
         self._memories, self._pinned = weakref.WeakValueDictionary(), weakref.WeakValueDictionary()
         self._uncompiled, self._functions = {}, {}
 
@@ -142,7 +144,7 @@ class EmulatedDevice(Device):
         parts = [(HEADERS / name).read_text() for name in names]
         parts += [f"namespace of_{code.entry} {{\n{code.source}}}" for code in new]
         text = re.sub(r"#include <.*>|#pragma once", "", "\n".join(parts))
-        library = ctypes.CDLL(build("#include <hardware.cuh>\n" + self._edit(text), self._optimisation, *_ALONE))
+        library = ctypes.CDLL(build("#include <hardware.cuh>\n" + self._edit(text), "-Og", *_ALONE))
         self._functions |= {code: library[code.entry] for code in new}
 
     def _live(self):

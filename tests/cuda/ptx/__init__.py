@@ -16,13 +16,15 @@ from inferloom.backends.cuda.device import Memory
 from tests.cuda.ptx import cuda_api, machine
 from tests.cuda.ptx.cuda_api import Gpu
 
+# CuPy counts them once, so there are always this many.
+_GPU_COUNT = 3
 _compile_source = nvrtc.compile_source
 
 
 class PtxDriver(CupyDriver):
     def __init__(self, *gpus: Gpu) -> None:
         super().__init__()
-        self.gpus = gpus
+        self.gpus = [*gpus, *(Gpu(gpus[-1].architecture) for _ in range(_GPU_COUNT - len(gpus)))]
 
     def survey(self) -> tuple[bool, str]:
         """There is no library to find."""

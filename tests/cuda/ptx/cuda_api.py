@@ -22,7 +22,8 @@ import numpy as np
 
 from tests.cuda.ptx import machine
 
-Int, Size, Handle, Text = POINTER(c_int), POINTER(c_size_t), POINTER(c_void_p), POINTER(c_void_p)
+# Where a call leaves its result.
+Int, Size, Handle = POINTER(c_int), POINTER(c_size_t), POINTER(c_void_p)
 Work = Callable[[], None]
 
 INVALID_VALUE, OUT_OF_MEMORY, INVALID_DEVICE, INVALID_CONTEXT, WRONG_ARCHITECTURE, INVALID_PTX = (
@@ -121,6 +122,17 @@ class Event:
     time: int | None = None
 
 
+class LaunchConfig(ctypes.Structure):
+    _fields_ = [
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", c_void_p),
+        ("attribute_count", c_uint),
+    ]
+
+
 class _Thread(threading.local):
     device: int | None = None
     message = ctypes.create_string_buffer(b"no error")
@@ -217,12 +229,12 @@ def cudaGetLastError() -> None:
 
 
 @call
-def cuGetErrorName(status: c_int, text: Text) -> None:
+def cuGetErrorName(status: c_int, text: Handle) -> None:
     text[0] = ctypes.addressof(_ERROR_NAME)
 
 
 @call
-def cuGetErrorString(status: c_int, text: Text) -> None:
+def cuGetErrorString(status: c_int, text: Handle) -> None:
     text[0] = ctypes.addressof(_thread.message)
 
 
@@ -324,23 +336,25 @@ def cuFuncSetAttribute(function: c_void_p, attribute: c_int, value: c_int) -> No
 
 
 @call
-def cuLaunchKernelEx(address: c_void_p, handle: c_void_p, parameters: Handle, extra: c_void_p) -> None:
-    from cuda.bindings.driver import CUlaunchAttributeID, CUlaunchConfig
+def cuLaunchKernelEx(launch: POINTER(LaunchConfig), handle: c_void_p, parameters: Handle, extra: c_void_p) -> None:
+    from cuda.bindings.driver import CUlaunchAttribute, CUlaunchAttributeID
 
-    gpu, config = _gpu(starts_context=False), CUlaunchConfig(_ptr=address)
+    gpu, config = _gpu(starts_context=False), launch.contents
     function, may_overlap = gpu.find(handle, Function), False
-    grid, threads = (config.gridDimX, config.gridDimY, config.gridDimZ), config.blockDimX
+    grid, (threads, *other_axes) = tuple(config.grid), config.block
     require(min(grid) > 0 and grid[0] < 2**31 and max(grid[1:]) < 2**16, INVALID_VALUE, f"a grid of {grid}")
-    is_whole_warps = threads % 32 == 0 and config.blockDimY == config.blockDimZ == 1
+    is_whole_warps = threads % 32 == 0 and other_axes == [1, 1]
     require(is_whole_warps and 0 < threads <= function.kernel.program.most_threads, INVALID_VALUE, "a bad block")
-    require(config.sharedMemBytes <= function.most_shared_bytes, INVALID_VALUE, "shared memory with no opt-in")
-    for attribute in config.attrs:
+    require(config.shared_bytes <= function.most_shared_bytes, INVALID_VALUE, "shared memory with no opt-in")
+    if config.attribute_count:
+        attribute = CUlaunchAttribute(_ptr=config.attributes)
+        assert config.attribute_count == 1
         assert attribute.id == CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         require(gpu.architecture >= 90, INVALID_VALUE, "kernels overlap only from sm_90 on")
         may_overlap = bool(attribute.value.programmaticStreamSerializationAllowed)
     places = enumerate(function.kernel.program.parameters)
     arguments = [ctypes.string_at(parameters[number], place.stop - place.start) for number, place in places]
-    shape = (*grid, threads, config.sharedMemBytes, may_overlap)
+    shape = (*grid, threads, config.shared_bytes, may_overlap)
 
     def run() -> None:
         if handle not in gpu.objects:
@@ -348,7 +362,7 @@ def cuLaunchKernelEx(address: c_void_p, handle: c_void_p, parameters: Handle, ex
         gpu.counts.update(launches=1, overlapped=may_overlap)
         function.kernel.run(shape, arguments, gpu.memory.values())
 
-    gpu.find(int(config.hStream), Stream).put(run)
+    gpu.find(config.stream, Stream).put(run)
 
 
 # Streams, graphs and events

@@ -98,4 +98,5 @@ class Kernel:
         buffers = np.array(sorted(listed + [buffer for each in memory for buffer in each.buffers]), np.uint64)
         tables = [number for each in (self._registers, local, buffers) for number in (each.ctypes.data, len(each))]
         if fault := _library().run(self._handle, _Launch(*shape, *tables), last := c_int()):
-            raise Fault(f"{fault.decode()}, at `{self.program.instructions[last.value].text}` in {self.entry}")
+            instruction = self.program.instructions[: last.value + 1][-1]
+            raise Fault(f"{fault.decode()}, at `{instruction.text}` in {self.entry}")

@@ -63,7 +63,7 @@ def _zeros(blocks: Blocks) -> np.ndarray:
 
 def _in_lanes(panel: np.ndarray, bits: int, slabs: int) -> np.ndarray:
     """From a panel's words, as lowering/blocks.py has them, to the bytes of its records' codes."""
-    codes = np.ascontiguousarray(panel.T).view(np.uint8).reshape(PANEL, -1, 4)
+    codes: np.ndarray = np.ascontiguousarray(panel.T).view(np.uint8).reshape(PANEL, -1, 4)
     codes = (codes if bits == 8 else np.concatenate([codes & 15, codes >> 4], -1)).reshape(PANEL, -1)
     codes = np.pad(codes, [(0, 0), (0, slabs * _SLAB - codes.shape[1])])
     # Of each eight codes along the depth, a lane has a neighbouring pair.

@@ -29,7 +29,8 @@ from inferloom.graph.sizes import evaluate
 
 # The grid's axis for requests is rounded up to a power of two, and ends at 65,535.
 _MOST_REQUESTS = 2**15
-_REMEMBERED_LAYOUTS = 256
+# So many layouts of single requests are remembered, and so many of batches whose tables have up to so many words.
+_REMEMBERED_SINGLES, _REMEMBERED_BATCHES, _REMEMBERED_WORDS = 256, 32, 2**16
 _NOTHING = np.empty(0, np.uint8)
 
 
@@ -61,7 +62,8 @@ class CudaStage(CompiledStage):
         self._replicas, self._costs = replicas, [kernel.cost for kernel in kernels]
         self._launchers = [Launcher(each, kernels, self._rows, self._words, cache) for each in replicas.devices]
         self._lay_out = _Planner(self._binder, kernels, self._rows, self._words)
-        self._lay_out_one = functools.lru_cache(_REMEMBERED_LAYOUTS)(self._lay_out)
+        self._lay_out_one = functools.lru_cache(_REMEMBERED_SINGLES)(self._lay_out)
+        self._lay_out_some = functools.lru_cache(_REMEMBERED_BATCHES)(self._lay_out)
         constants = {
             start + place: argument.buffer.constant
             for start, kernel in zip(self._rows, kernels, strict=True)
@@ -144,7 +146,8 @@ class CudaStage(CompiledStage):
         tensors = inputs + outputs
         addresses = tuple([self._address(each, context) if isinstance(each, Resident) else None for each in tensors])
         copied = [each if address is None else _NOTHING for each, address in zip(tensors, addresses, strict=True)]
-        lay_out = self._lay_out_one if count == 1 and not any(addresses) else self._lay_out
+        remembered = self._lay_out_one if count == 1 else self._lay_out_some
+        lay_out = self._lay_out if any(addresses) or count * self._words > _REMEMBERED_WORDS else remembered
         sizes, offsets, relative, moves, work = lay_out(bindings, tuple([each.nbytes for each in copied]), addresses)
         first_output, first_slot = 1 + len(inputs), 1 + len(tensors)
         arena, mirror = context.reserve(offsets[-1], offsets[first_slot])
