@@ -10,7 +10,7 @@ import pytest
 from inferloom.ops.mutation import STATE
 from inferloom_client import Client
 from tests.server import graphs
-from tests.server.calls import eventually
+from tests.server.calls import call, eventually
 from tests.server.gated import HOLD, Gate
 from tests.server.graphs import addend
 from tests.server.wires import ALL_KINDS, RefusedError, connect
@@ -106,6 +106,20 @@ def test_a_token_is_needed(wire, token, phrase):
     with pytest.raises(RefusedError, match=phrase) as caught:
         wire.infer("double", {"x": [1]})
     assert caught.value.code == "UNAUTHENTICATED"
+
+
+def test_over_http_only_health_and_the_description_need_no_token(server):
+    open_paths = []
+    for path, operations in call(server, "/openapi.json").json["paths"].items():
+        body = None if "get" in operations else "not read"
+        status = call(server, path.format(model="double", version=1, region="r"), body).status
+        # Without the manage scope, shared memory is a failed precondition.
+        if status != (412 if "systemsharedmemory" in path else 401):
+            open_paths.append(path)
+    assert open_paths == ["/v2/health/live", "/v2/health/ready", "/openapi.json"]
+    user = {"Authorization": f"Bearer {USER}"}
+    assert call(server, "/v1/models", headers=user).status == 200
+    call(server, "/v2/repository/models/double/unload", "", user).require(403, "needs the admin token")
 
 
 def test_inner_tensors_and_shared_memory_need_the_manage_scope(wire, fails):
