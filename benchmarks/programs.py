@@ -14,6 +14,8 @@ from benchmarks.networks import CACHE
 _PERF_ANALYZER = "perf-analyzer==2.60.0"
 # Its wheel needs glibc 2.38, so it is started through a newer loader than the system may have.
 _PERF_ANALYZER_LIBRARIES = ("sysroot_linux-64=2.39", "libstdcxx=15")
+# They are built for another PyTorch, and would stop transformers from being imported.
+TORCH_EXTRAS = ("torchvision", "torchaudio")
 
 
 def from_conda_forge(name: str, packages: Sequence[str]) -> Path:
@@ -28,14 +30,16 @@ def from_conda_forge(name: str, packages: Sequence[str]) -> Path:
     return once(name, packages, install)
 
 
-def from_pypi(name: str, requirements: Sequence[str]) -> Path:
-    """A virtual environment."""
-    return once(name, [*requirements, sys.version], lambda folder: make_environment(folder, requirements))
+def from_pypi(name: str, requirements: Sequence[str], unwanted: Sequence[str] = ()) -> Path:
+    """A virtual environment, less the `unwanted` packages that its requirements bring along."""
 
+    def install(folder: Path) -> None:
+        venv.create(folder, symlinks=True, with_pip=True)
+        run(folder / "bin/python", "-m", "pip", "install", "--quiet", *requirements)
+        if unwanted:
+            run(folder / "bin/python", "-m", "pip", "uninstall", "--quiet", "--yes", *unwanted)
 
-def make_environment(folder: Path, requirements: Sequence[str]) -> None:
-    venv.create(folder, symlinks=True, with_pip=True)
-    run(folder / "bin/python", "-m", "pip", "install", "--quiet", *requirements)
+    return once(name, [*requirements, sys.version], install)
 
 
 def from_npm(name: str, packages: Sequence[str]) -> Path:

@@ -87,12 +87,7 @@ def infinity(threads: int, connections: int) -> Iterator[str]:
 
 
 def _infinity() -> Path:
-    def install(folder: Path) -> None:
-        programs.make_environment(folder, _INFINITY)
-        # These are built for another PyTorch, and would stop transformers from being imported.
-        programs.run(folder / "bin/pip", "uninstall", "--quiet", "--yes", "torchvision", "torchaudio")
-
-    return programs.once("infinity", [*_INFINITY, sys.version], install)
+    return programs.from_pypi("infinity", _INFINITY, programs.TORCH_EXTRAS)
 
 
 def _llama_kernels() -> Path:

@@ -46,9 +46,10 @@ class Environment:
 
     name: str
     requirements: Sequence[str]
+    unwanted: Sequence[str] = ()
 
     def python(self) -> Path:
-        return programs.from_pypi(self.name, self.requirements) / "bin/python"
+        return programs.from_pypi(self.name, self.requirements, self.unwanted) / "bin/python"
 
     def command(self, script: str, *arguments: object) -> list[str]:
         """The words that start a file of scripts/."""

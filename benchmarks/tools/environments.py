@@ -1,5 +1,6 @@
 """The tools that write the files, each set with its pins."""
 
+from benchmarks.programs import TORCH_EXTRAS
 from benchmarks.tools.base import Environment
 
 # optimum-onnx needs transformers 4.
@@ -40,4 +41,5 @@ OPENVINO = Environment(
         "torch==2.13.0",
         "transformers==5.15.1",
     ),
+    TORCH_EXTRAS,
 )
