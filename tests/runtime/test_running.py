@@ -321,3 +321,12 @@ def test_the_pool_is_sized_by_the_cpu_quota(tmp_path, monkeypatch, files, member
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
     assert usable_cores(tmp_path, tmp_path / "membership") == cores
+
+
+def test_requests_of_the_same_shapes_pass_or_fail_alike():
+    inputs = {"a": "float[m,k]", "b": "float[j,n]"}
+    model = build("y = MatMul(a, b)", inputs)
+    batch = [random_feeds(inputs, {"m": 2, "k": 3, "j": j, "n": 4}, seed) for seed, j in enumerate((3, 5, 3, 5))]
+    answers = inferloom.load(model).run_batch(batch)
+    assert [type(each) for each in answers] == [dict, InvalidArgumentError] * 2
+    assert_close(answers[2], reference(model).run(batch[2]))

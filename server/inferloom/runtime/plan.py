@@ -236,8 +236,8 @@ def _passing(frames: Sequence[Frame], guard: ShapeGuard | None) -> list[Frame]:
     for frame in frames:
         if frame.error is None and frame.cancellation.is_cancelled:
             frame.error = CancelledError("the request was cancelled")
-        if frame.error is None and guard:
-            guard.apply(frame)
+    if guard:
+        guard.apply_to_batch([frame for frame in frames if frame.error is None])
     return [frame for frame in frames if frame.error is None]
 
 

@@ -43,6 +43,27 @@ class ShapeGuard:
     def _broken(self) -> Callable[..., Guard | None]:
         return functools.lru_cache(_REMEMBERED)(functools.partial(_first_broken, self._guards, self._symbols))
 
+    def apply_to_batch(self, frames: Sequence[Frame]) -> None:
+        """A frame that starts with the same types and shapes as an earlier one takes that one's sizes."""
+        passed: dict[tuple[object, ...], Known] = {}
+        can_share = len(frames) > 1 and not any(known.is_read for _, known in self._tensors)
+        for frame in frames:
+            form = self._form(frame) if can_share and not frame.sizes else None
+            if form and form in passed:
+                frame.sizes.update(passed[form])
+                continue
+            self.apply(frame)
+            if form and frame.error is None:
+                passed[form] = frame.sizes
+
+    def _form(self, frame: Frame) -> tuple[object, ...] | None:
+        form: list[object] = []
+        for name, _ in self._tensors:
+            if type(array := frame.tensors[name]) is not np.ndarray:
+                return None
+            form += array.dtype, array.shape
+        return tuple(form)
+
     def apply(self, frame: Frame) -> None:
         known = frame.sizes
         try:

@@ -13,7 +13,7 @@ from inferloom.backends.cuda.elements import (
 )
 from inferloom.backends.cuda.kernels import Family, Kernel, Unit, Variant, kernel_code, most_shared_bytes
 from inferloom.backends.lowering.launches import Attention, Launch, Product
-from inferloom.backends.lowering.terms import FLOAT32, Load, Reduce, Term, apply, load, where
+from inferloom.backends.lowering.terms import FLOAT32, Load, Reduce, Term, apply, load, walk, where
 from inferloom.backends.lowering.views import View
 from inferloom.graph import sizes
 from inferloom.graph.sizes import Shape, Size
@@ -71,9 +71,10 @@ def attention_kernel(launch: Launch, core: Attention, family: Family, architectu
 
     body = f"using Fused = Attention<Step, {keys}, {stages}>;\n"
     body += f"static_assert(sizeof(Fused::Shared) <= {shared});\nFused::run(batch);"
-    code = kernel_code(
-        "attention", "attention.cu", str(step), body, _THREADS, shared, 3 if on_tensor_cores and channels <= 64 else 1
-    )
+    # A mask for each query takes more registers than three blocks leave.
+    has_light_mask = not any(isinstance(each, Load) and query in each.axes for each in walk(core.score))
+    blocks = 3 if on_tensor_cores and channels <= 64 and has_light_mask else 1
+    code = kernel_code("attention", "attention.cu", str(step), body, _THREADS, shared, blocks)
     units = sizes.product(batch) * sizes.ceiling_divide(queries, _QUERIES)
     return Kernel(f"{launch.name} ({family})", [Variant(code)], kernel_row(units, step.arguments))
 

@@ -104,9 +104,11 @@ class CudaStage(CompiledStage):
         return self._replicas.allocate(self._replica_of(frame), dtype, shape)
 
     def _run_what_fits(self, bound: Bound) -> None:
+        if len(self._launchers) == 1:
+            return super()._run_what_fits(bound)
         groups: dict[int | None, Bound] = {}
         for pair in bound:
-            groups.setdefault(self._replica_of(pair[0]) if len(self._launchers) > 1 else None, []).append(pair)
+            groups.setdefault(self._replica_of(pair[0]), []).append(pair)
         for group in groups.values():
             super()._run_what_fits(group)
 
@@ -126,9 +128,9 @@ class CudaStage(CompiledStage):
 
     def _input(self, frame: Frame, name: str) -> np.ndarray | Resident:
         """A resident tensor that is on the frame's device or is to be left there, or else an array."""
-        tensor = frame.tensors[name]
-        is_resident = isinstance(tensor, Resident) and (tensor.storage is None or self._storage_of(frame, name))
-        return tensor if is_resident else on_host(tensor)
+        tensor: np.ndarray | Resident = frame.tensors[name]
+        is_elsewhere = isinstance(tensor, Resident) and tensor.storage is not None and not self._storage_of(frame, name)
+        return on_host(tensor) if is_elsewhere else tensor
 
     def _outputs(self, frame: Frame, binding: Binding, replica: int) -> Iterator[np.ndarray | Resident]:
         for name, shape, dtype in zip(self.outputs, binding.shapes, self._types, strict=True):
