@@ -131,10 +131,10 @@ DEEP = {
 @pytest.mark.parametrize(
     ("name", "architecture", "precision", "kernel"),
     [
-        ("dense", 90, "fp16", "warpgroup"),
+        ("dense", 90, "fp16", "tensor-core"),
         ("dense", 75, "fp32", "tiled"),
         ("4 bits", 90, "fp16", "quantised"),
-        ("4 bits", 86, "bf16", "(tensor-core product"),
+        ("4 bits", 86, "bf16", "product in bfloat16"),
         ("8 bits", 75, "fp16", "quantised"),
     ],
 )

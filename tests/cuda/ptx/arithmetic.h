@@ -106,6 +106,14 @@ inline u64 look_up_bits(Lane x) {
   return result;
 }
 
+// Of the COUNT parts of one operand and as many bytes of the other, from the FIRST on.
+template <int COUNT, int FIRST> u64 dot_product(Lane x) {
+  const Type left{x.instruction.types[0].kind, 32 / COUNT}, right{x.type.kind, 8};
+  u64 total = x.bits(3);
+  for (int i = 0; i < COUNT; i++) total += left.extended(x[1] >> i * left.bits) * right.extended(x[2] >> 8 * (FIRST + i));
+  return total;
+}
+
 inline u64 saturated(double x, Type from, Type to) {
   if (x != x) return from.bits == 64 || to.bits == 64 ? 1ull << (to.bits - 1) : 0;
   const __int128 most = to.mask() >> (to.kind == Type::SIGNED), least = to.kind == Type::SIGNED ? -most - 1 : 0;
@@ -169,6 +177,9 @@ inline const Handlers ON_INTEGERS = {
     {"mad.lo", IS(x.bits(1) * x.bits(2) + x.bits(3))},
     {"mad.wide", IS(x[1] * x[2] + x.bits(3))},
     {"mad.hi", IS(high_product(x) + x.bits(3))},
+    {"dp2a.lo", IS((dot_product<2, 0>(x)))},
+    {"dp2a.hi", IS((dot_product<2, 2>(x)))},
+    {"dp4a", IS((dot_product<4, 0>(x)))},
     {"div", IS(x[2] ? x.wide(1) / x.wide(2) : -1)},
     {"rem", IS(x[2] ? x.wide(1) % x.wide(2) : -1)},
     {"add.cc", IS((carrying<false, true>(x, x[1], x[2])))},

@@ -83,6 +83,7 @@ class Gpu:
                 stream.queue.popleft()()
             except machine.Fault as fault:
                 self.fault = str(fault)
+        stream.queue.clear()
         require(not self.fault, ILLEGAL_ADDRESS, str(self.fault))
 
     def finish_all(self) -> None:

@@ -231,7 +231,9 @@ struct Product {
     constexpr int PIECES = WARP_COLUMNS / 4 / LANES, WANTED = Step::TOGETHER / (THREADS * TEAMS * BLOCKS > 256 ? 2 : 1);
     constexpr int TOGETHER = WANTED < 1 ? 1 : WANTED;
     const unsigned own = side + threadIdx.x % 4 * RUN;
-    const word origin = group * extents.columns + first_column, own_origin = origin + own;
+    // Past the last column a thread computes its first again, since an epilogue may read what other threads store.
+    if (!has_column(own)) return;
+    const word own_origin = group * extents.columns + first_column + own;
     const auto offset = [](int piece) { return piece * LANES / RUN * 4 * RUN + piece * LANES % RUN; };
     UNROLLED for (int i = 0; i < WARP_ROWS / 8; i++) {
       const unsigned number = top + 8 * i + threadIdx.x % 32 / 4;
@@ -243,7 +245,7 @@ struct Product {
         UNROLLED for (int piece = first; piece < first + TOGETHER && piece < PIECES; piece++) {
           Sum run[LANES];
           EACH_LANE(LANES) run[lane] = sums[i / 2][(piece * LANES + lane) / 2][i % 2 * 2 + (piece * LANES + lane) % 2];
-          const word column = has_column(own + offset(piece)) ? own_origin + offset(piece) : origin;
+          const word column = has_column(own + offset(piece)) ? own_origin + offset(piece) : own_origin;
           results[piece - first] = Step::results(request, position, column, run);
         }
         UNROLLED for (int piece = first; piece < first + TOGETHER && piece < PIECES; piece++) {
