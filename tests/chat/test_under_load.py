@@ -80,7 +80,7 @@ def test_a_slow_reader_holds_up_only_its_own_stream_which_outlasts_a_reload(serv
     with stalled(server, "narrow", [2]) as (first, rest):
         expected = tokens(client.generate("narrow", [2], max_tokens=STALLED_TOKENS, ignore_eos=True))
         assert generated(server, "narrow") - before < 2 * STALLED_TOKENS
-        client.load("narrow", folder / "narrow/model.onnx")
+        client.load("narrow", folder / "narrow")
         assert tokens(client.generate("narrow", [2], max_tokens=5, ignore_eos=True)) == expected[:5]
         assert tokens([first, *rest]) == expected
     wait_for(lambda: server.metric("inferloom_kv_pages_cached", model="narrow") == 0)

@@ -72,6 +72,7 @@ def test_extreme_numbers_in_a_model(seed):
     agree_or_refuse(model, case.requests[-2:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_shapes_that_need_not_fit(seed):
     random = np.random.default_rng(seed)

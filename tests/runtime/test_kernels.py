@@ -34,6 +34,7 @@ def test_case(load, case):
     check_against_reference(network, case.model, case.requests)
 
 
+@pytest.mark.slow
 @every_case
 def test_the_thread_count_changes_no_bit(case):
     one, many = (on_cpu(host())(case.model, threads=threads) for threads in (1, None))
@@ -41,7 +42,7 @@ def test_the_thread_count_changes_no_bit(case):
     assert_same_bits(many.run(feeds), one.run(feeds))
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(each, marks=pytest.mark.slow) for each in range(12, 40))])
 def test_random_graph(seed):
     loaders = cpu_loaders()
     model, requests = random_graph(seed)

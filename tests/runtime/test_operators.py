@@ -91,6 +91,7 @@ def test_composed_functions_are_good_to_the_last_places(operator):
         np.testing.assert_allclose(found, exact.astype(np.float32), 5e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
 @pytest.mark.parametrize(("mode", "aligned"), [("nearest", 0), ("linear", 0), ("linear", 1), ("cubic", 1)])
 def test_grid_sample_compiles_for_any_size(mode, aligned, padding):

@@ -42,6 +42,7 @@ def test_against_finite_differences(body, inputs, constants, opset):
     assert_matches_differences(*differentiated(body, inputs, constants, opset, "double"))
 
 
+@pytest.mark.slow
 @ALL_CASES
 def test_onnx_runtime_gives_the_same_gradient(body, inputs, constants, opset):
     model, backward, feeds = differentiated(body, inputs, constants, opset, "float")
