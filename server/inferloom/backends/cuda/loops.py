@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 
 from inferloom.backends.cuda.elements import Body, Place, kernel_row, lanes_along, new_arguments
 from inferloom.backends.cuda.kernels import Kernel, Variant, kernel_code
-from inferloom.backends.lowering.launches import Descent, Launch, Sweep
+from inferloom.backends.lowering.launches import Descent, Launch, Store, Sweep
 from inferloom.backends.lowering.terms import Load, Reduce, Term, load, merged, walk
 from inferloom.graph import sizes
 from inferloom.graph.sizes import Size
@@ -56,6 +56,8 @@ def sweep_kernel(sweep: Sweep) -> Kernel:
             for store in sweep.stores:
                 fresh = step.at({})
                 fresh.hoist(store.term, store.extents)
+                if _is_read_by_all(store):
+                    body.add(meeting)
                 for place in fresh.nest(merged(store.extents, [store.term, store.target]), 1, is_shared=True):
                     place.store(store.target, store.term)
                 body.add(meeting)
@@ -75,6 +77,12 @@ def descent_kernel(launch: Launch, core: Descent) -> Kernel:
     return Kernel(
         launch.name, [_variant("descent", body, 1)], kernel_row(sizes.product(launch.target.shape), arguments)
     )
+
+
+def _is_read_by_all(store: Store) -> bool:
+    """Whether every member of a team reads from the buffer that one of them is about to change."""
+    loads = (each for each in walk(store.term) if isinstance(each, Load) and each.buffer is store.target.buffer)
+    return any(each.axes.isdisjoint(store.extents) for each in loads)
 
 
 def _each_unit(body: Body, team: int) -> AbstractContextManager[None]:

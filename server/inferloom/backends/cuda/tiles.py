@@ -112,7 +112,8 @@ def tiles_for(problem: Problem, family: Family, architecture: int) -> Iterator[T
             if problem.parts == 1:
                 continue
             tile = tile._replace(teams=problem.parts)
-        elif tile.rows == 16 and problem.taps > 1:
+        elif problem.taps > 1 and (tile.rows == 16 or tile.columns == 256):
+            # A window has many rows, and following it takes registers that the widest tile lacks.
             continue
         elif problem.parts > 1 and (sums := tile.rows * tile.columns // tile.threads) >= _MOST_SPLIT_SUMS:
             if sums > _MOST_SPLIT_SUMS:
