@@ -19,6 +19,7 @@ def server(folder):
     tiny.write(folder / "genai", "grouped")
     tiny.write(folder / "cramped", settings="max_cache_tokens = 384")
     tiny.write(folder / "narrow", settings="max_generations = 1\nmax_queue = 2")
+    tiny.write(folder / "reloaded", settings="max_generations = 1")
     tiny.write(folder / "bare", "unfused", {"tokenizer.json": None})
     graphs.save(graphs.scale(2), folder / "double.onnx")
     with serve(folder, *HTTP, "--threads", 1) as running:

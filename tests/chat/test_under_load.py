@@ -76,14 +76,14 @@ def test_an_http_client_that_leaves_stops_its_stream(server, stream):
 
 
 def test_a_slow_reader_holds_up_only_its_own_stream_which_outlasts_a_reload(server, client, folder):
-    before = generated(server, "narrow")
-    with stalled(server, "narrow", [2]) as (first, rest):
-        expected = tokens(client.generate("narrow", [2], max_tokens=STALLED_TOKENS, ignore_eos=True))
-        assert generated(server, "narrow") - before < 2 * STALLED_TOKENS
-        client.load("narrow", folder / "narrow")
-        assert tokens(client.generate("narrow", [2], max_tokens=5, ignore_eos=True)) == expected[:5]
+    before = generated(server, "reloaded")
+    with stalled(server, "reloaded", [2]) as (first, rest):
+        expected = tokens(client.generate("reloaded", [2], max_tokens=STALLED_TOKENS, ignore_eos=True))
+        assert generated(server, "reloaded") - before < 2 * STALLED_TOKENS
+        client.load("reloaded", folder / "reloaded/model.onnx")
+        assert tokens(client.generate("reloaded", [2], max_tokens=5, ignore_eos=True)) == expected[:5]
         assert tokens([first, *rest]) == expected
-    wait_for(lambda: server.metric("inferloom_kv_pages_cached", model="narrow") == 0)
+    wait_for(lambda: server.metric("inferloom_kv_pages_cached", model="reloaded") == 0)
 
 
 def test_waiting_streams_are_bounded(server, client):
