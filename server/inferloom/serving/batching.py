@@ -16,6 +16,7 @@ from typing import Generic, Protocol, TypeVar
 from inferloom.errors import DeadlineExceededError, UnavailableError
 from inferloom.serving.backlog import Backlog, Ticket
 from inferloom.serving.metrics import ModelMetrics
+from inferloom.serving.timeline import Batch, note_turn
 
 
 class Cancellable(Protocol):
@@ -39,6 +40,7 @@ class _Entry(Generic[_Request]):
     arrival: float
     deadline: float
     failure: Exception | None = None
+    batch: Batch | None = None
 
 
 class BatchQueue(Generic[_Request]):
@@ -111,6 +113,7 @@ class BatchQueue(Generic[_Request]):
             raise
         finally:
             self._unfinished -= 1
+            note_turn(entry.arrival, entry.batch)
             if timer:
                 timer.cancel()
         try:
@@ -162,8 +165,12 @@ class BatchQueue(Generic[_Request]):
                 entry.failure = DeadlineExceededError(f"{self._name}: the request's time ran out while it waited")
         seconds = 0.0
         if batch:
+            times = Batch(len(batch), start)
+            for entry in batch:
+                entry.batch = times
             self._run_apart_if_need_be(batch)
-            seconds = time.monotonic() - start
+            times.end = time.monotonic()
+            seconds = times.end - start
             with self._changed:
                 self._waiting.learn(work, seconds)
         waits = [start - entry.arrival for entry in batch]
