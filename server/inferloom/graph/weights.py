@@ -9,6 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from inferloom.errors import InvalidModelError
+from inferloom.graph.data_files import find_data_file
 from inferloom.graph.layers import all_graphs
 from inferloom.graph.snapshot import Snapshot
 
@@ -107,13 +108,7 @@ def _read_external(tensor: ir.ExternalTensor, file: Path | None) -> bytes:
     about = f"weight {tensor.name!r} is kept in the data file {location!r}"
     if file is None:
         raise InvalidModelError(f"{about}, and a model given as bytes has no folder; load it by its path")
-    path = (file.parent / location).resolve()
-    # A hub's cache links the model and its data into one other folder.
-    homes = (file.parent.resolve(), file.resolve().parent)
-    if Path(location).is_absolute() or ".." in Path(location).parts or not any(map(path.is_relative_to, homes)):
-        raise InvalidModelError(f"{about}, which is outside the model's folder")
-    if not path.is_file():
-        raise InvalidModelError(f"{about}, which is missing from the model's folder")
+    path = find_data_file(file, location, about)
     offset = tensor.offset or 0
     with path.open("rb") as data:
         if data.read(len(LFS_POINTER)) == LFS_POINTER:
