@@ -1,8 +1,10 @@
 """Where models come from: files, folders, the hub and uploads."""
 
+import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from inferloom.errors import Error
 from inferloom.serving import sources
@@ -29,6 +31,7 @@ def hub(tmp_path_factory):
         ("org/single", "main"): {"README.md": b"", "deep/net.onnx": two},
         ("org/split", "main"): {f"onnx/{name}": data for name, data in split.items()},
         ("org/several", "main"): {"a.onnx": one, "b.onnx": two},
+        ("org/quantised", "main"): {"onnx/model.onnx": one, "onnx/model_int8.onnx": two},
         ("org/none", "main"): {"README.md": b""},
     }
     with mock_hub(snapshots, tmp_path_factory.mktemp("hub")) as environment:
@@ -104,11 +107,24 @@ def test_a_download_reports_progress(sourced):
 
 
 def test_a_cached_hub_model_is_served_offline_and_can_be_uploaded(sourced, hub):
+    for address in ("org/single", "org/quantised/onnx/model_int8.onnx"):
+        sourced.load("hub", f"hf://{address}")
     (cached,) = Path(hub["HF_HUB_CACHE"]).glob("*split/snapshots/*/onnx/model.onnx")
     assert cached.is_symlink()
-    with serve("hf://org/split", env=hub | {"HF_HUB_OFFLINE": "1"}) as server, Client(server.address) as client:
+    arguments = ("hf://org/split", "only=hf://org/single", "--allow-hub")
+    with serve(*arguments, env=hub | {"HF_HUB_OFFLINE": "1"}) as server, Client(server.address) as client:
         client.load("uploaded", cached)
         assert factor(client, "split") == factor(client, "uploaded") == 4
+        assert factor(client, "only") == 2
+        with refused("UNAVAILABLE", "add one that is in the cache to the address: onnx/model_int8.onnx"):
+            client.load("hub", "hf://org/quantised")
+
+
+def test_the_hubs_library_is_required_in_a_version_that_reports_progress():
+    """hf_hub_download has taken tqdm_class since 1.1."""
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    (needed,) = (each for each in map(Requirement, project["dependencies"]) if each.name == "huggingface_hub")
+    assert "1.0.1" not in needed.specifier
 
 
 def test_an_upload_of_many_chunks_with_external_data(client, upload, tmp_path):

@@ -1,6 +1,8 @@
 """Fetches a model's files from the Hugging Face hub, whose library owns tokens, cache and offline use."""
 
 import io
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -26,6 +28,9 @@ def fetch(name: str, wanted: HubFile, progress: Progress) -> Path:
         )
         # The snapshot's folder is named after its commit. A branch might move between one file and the next.
         commit = path.parents[len(file.parts) - 1].name
+        if not wanted.file and str(file) not in _OBVIOUS_FILES:
+            with suppress(OSError):
+                _choice_file(wanted.repository, commit).write_text(str(file), "utf-8")
         data = [file.parent / location for location in external_locations(path)]
         for other in (*data, *_companions(wanted.repository, commit, file)):
             huggingface_hub.hf_hub_download(wanted.repository, str(other), revision=commit, tqdm_class=bar)
@@ -55,7 +60,11 @@ def _companions(repository: str, commit: str, model_file: PurePosixPath) -> list
 
 
 def _choose_file(name: str, wanted: HubFile) -> str:
-    files = sorted(file for file in _list_files(wanted) if file.endswith(".onnx"))
+    try:
+        listed = huggingface_hub.list_repo_files(wanted.repository, revision=wanted.revision)
+    except Exception as error:
+        return _choose_cached(name, wanted, error)
+    files = sorted(file for file in listed if file.endswith(".onnx"))
     for file in _OBVIOUS_FILES:
         if file in files:
             return file
@@ -71,22 +80,33 @@ def _choose_file(name: str, wanted: HubFile) -> str:
     return files[0]
 
 
-def _list_files(wanted: HubFile) -> list[str]:
-    """The repository's files; when the hub cannot say, those in the cache, as its downloads do."""
+def _choose_cached(name: str, wanted: HubFile, failure: Exception) -> str:
+    """The cache may hold any few of the repository's files, so one that is alone there need not be the one meant."""
     try:
-        return huggingface_hub.list_repo_files(wanted.repository, revision=wanted.revision)
-    except Exception as error:
-        try:
-            snapshot = Path(
-                huggingface_hub.snapshot_download(
-                    wanted.repository, revision=wanted.revision, local_files_only=True, allow_patterns=[]
-                )
+        snapshot = Path(
+            huggingface_hub.snapshot_download(
+                wanted.repository, revision=wanted.revision, local_files_only=True, allow_patterns=[]
             )
-        except hub_errors.LocalEntryNotFoundError:
-            raise error from None
-        if not (cached := [file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*.onnx")]):
-            raise
-        return cached
+        )
+    except hub_errors.LocalEntryNotFoundError:
+        raise failure from None
+    if not (cached := sorted(file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*.onnx"))):
+        raise failure
+    meant: Sequence[str] = _OBVIOUS_FILES
+    with suppress(OSError):
+        meant = [_choice_file(wanted.repository, snapshot.name).read_text("utf-8"), *meant]
+    for file in meant:
+        if file in cached:
+            return file
+    raise UnavailableError(
+        f"{name}: the hub cannot say which file {wanted} means ({failure}); "
+        f"add one that is in the cache to the address: {', '.join(cached)}"
+    )
+
+
+def _choice_file(repository: str, commit: str) -> Path:
+    """Holds the name of the file that the repository's bare address meant when the hub could last say."""
+    return huggingface_hub.cached_assets_path("inferloom", repository, commit) / "choice.txt"
 
 
 def _translate(subject: str, error: Exception) -> Error:
