@@ -45,7 +45,7 @@ def test_kept_uploads_survive_and_one_cut_off_by_kill_9_leaves_nothing(tmp_path)
 
     with serve(folder, "--keep-uploads", folder) as server, Client(server.address) as client:
         assert {name: factor(client, name) for name in names(client)} == {"../org/net": 3, "shadowed": 4, "unloaded": 5}
-    assert len(list(folder.rglob("model.onnx"))) == 3
+    assert len(list(folder.rglob("model.onnx"))) == len(list(folder.glob("upload-*"))) == 3
     assert (list(folder.glob(".*")), sorted(tmp_path.iterdir())) == ([], [folder, scratch])
 
 
@@ -54,6 +54,19 @@ def test_an_upload_does_not_look_changed_once_it_is_kept(tmp_path):
     before = stamp(graphs.save(graphs.scale(2), (staged := store.stage()) / "model.onnx", external=True))
     store.prepare("net", staged)
     assert stamp(store.commit("net", 1, staged)) == before
+
+
+def test_an_uploads_folder_goes_with_its_last_version(tmp_path):
+    store = UploadStore(tmp_path)
+    for version in (1, 2):
+        ((staged := store.stage()) / "model.onnx").touch()
+        store.prepare("net", staged)
+        store.commit("net", version, staged)
+    store.discard("net", store.withdraw("net", 1))
+    assert [(source.name, source.version) for source in sources.expand([str(tmp_path)])] == [("net", 2)]
+    store.discard("net", store.withdraw("net", 2))
+    store.close()
+    assert list(tmp_path.iterdir()) == []
 
 
 class Killed(BaseException):

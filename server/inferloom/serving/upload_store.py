@@ -12,6 +12,7 @@ import logging
 import os
 import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from inferloom.errors import InvalidArgumentError
@@ -81,9 +82,10 @@ class UploadStore:
 
     def discard(self, name: str, staged: Path) -> None:
         """Delete what an upload left or replaced, and make its commit last."""
-        if self.is_lasting and self._home(name).exists():
-            _flush(self._home(name))
-            _flush(self._parent)
+        if self.is_lasting:
+            for folder in (self._home(name), self._parent):
+                with suppress(FileNotFoundError):
+                    _flush(folder)
         shutil.rmtree(staged.parent, ignore_errors=True)
 
     def withdraw(self, name: str, version: int) -> Path | None:
@@ -92,6 +94,7 @@ class UploadStore:
             return None
         staged = self.stage()
         place.rename(staged.with_name("old"))
+        _remove_if_vacant(place.parent, name)
         _log.info("Deleted the uploaded files of %s version %d", name, version)
         return staged
 
@@ -112,6 +115,16 @@ class UploadStore:
             self._workspace = workspace
             leftovers.claim(self._claim)
         return self._workspace
+
+
+def _remove_if_vacant(home: Path, name: str) -> None:
+    if os.listdir(home) == [NAME_FILE]:
+        (home / NAME_FILE).unlink()
+        try:
+            home.rmdir()
+        except OSError:
+            # Another server that shares the folder has just kept a version there.
+            (home / NAME_FILE).write_text(name, "utf-8")
 
 
 def _flush(path: Path) -> None:
