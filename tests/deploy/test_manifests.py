@@ -80,6 +80,7 @@ def test_kubernetes(name, tmp_path):
 
 def test_the_custom_resources_fit_their_schemas():
     (monitor,) = (each for each in build("cpu") if each["kind"] == "PodMonitor")
+    assert monitor["metadata"]["labels"]["release"] == "kube-prometheus-stack"
     schemas = programs.from_npm("operator-schemas", ["@kubernetes-models/prometheus-operator@6.0.0"])
     run("node", "--input-type=module", "--eval", VALIDATE_POD_MONITOR, json.dumps(monitor), cwd=schemas)
     for name, port in {"kserve": 8001, "kserve-http": 8000}.items():

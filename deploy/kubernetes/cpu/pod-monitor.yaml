@@ -2,6 +2,9 @@ apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
   name: inferloom
+  labels:
+    # kube-prometheus-stack takes only the monitors that bear the name of its Helm release.
+    release: kube-prometheus-stack
 spec:
   selector:
     matchLabels:
