@@ -72,7 +72,7 @@ def bench(
     if latency := report["latency_ms"]:
         print("Latency     " + ", ".join(f"{name} {value:.2f} ms" for name, value in latency.items()))
     for code, failure in report["errors"].items():
-        print(f"Failed      {failure['count']} with {code}, such as: {failure['example']}")
+        print(f"Failed      {failure['count']} with {code}, such as: {terminal.printable(failure['example'])}")
 
 
 async def _measure(

@@ -61,7 +61,7 @@ def build(
         version = "" if model.version is None else f" version {model.version}"
         print(f"Built {model.name}{version}; steps: {terminal.count_steps(Counter(step.backend for step in own))}")
         for backend, reason in dict.fromkeys((step.backend, step.reason) for step in own if step.reason):
-            print(f"  on {backend}, since {reason}")
+            print(f"  on {backend}, since {terminal.printable(reason)}")
     print(f"The cache is in {options.cache_folder}")
 
 

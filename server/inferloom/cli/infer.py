@@ -6,7 +6,7 @@ from typing import Annotated
 
 import numpy as np
 
-from inferloom.cli import flags, tensor_files
+from inferloom.cli import flags, tensor_files, terminal
 from inferloom_client import Client
 from inferloom_client.descriptors import signature
 
@@ -46,7 +46,10 @@ def infer(
         print(tensor_files.to_json(result))
         return
     for name, array in result.items():
-        print(f"{name}: {signature(result.descriptors[name])}" + (f", saved in {save}" if save else ""))
+        print(
+            terminal.printable(f"{name}: {signature(result.descriptors[name])}")
+            + (f", saved in {save}" if save else "")
+        )
         for line in () if save else _summarise(array):
             print(f"  {line}")
 

@@ -91,5 +91,5 @@ def _operator(layer: Layer) -> str:
 
 def _quote(*lines: str) -> str:
     """Graphviz reads backslashes and HTML entities in a quoted label."""
-    escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;", "\n": " ", "\0": " "})
-    return '"' + "\\n".join(line.translate(escapes) for line in lines) + '"'
+    escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
+    return '"' + "\\n".join(terminal.printable(line).translate(escapes) for line in lines) + '"'

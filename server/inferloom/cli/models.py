@@ -38,7 +38,7 @@ def load(
         print(f"Loaded {name}")
         _print_description(description)
         if description.task:
-            print(f"Task: {_task(description)}")
+            print(f"Task: {terminal.printable(_task(description))}")
 
 
 def unload(
@@ -112,7 +112,7 @@ def describe(
         _print_description(description)
         if network and show_layers:
             layers.print_layers(network)
-        print(f"\nTask: {_task(description)}")
+        print(f"\nTask: {terminal.printable(_task(description))}")
         print(f"Steps: {terminal.count_steps(steps)}")
 
 

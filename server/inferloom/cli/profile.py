@@ -58,7 +58,9 @@ def profile(
     _print_bars(timings, top)
     total = sum(each.seconds for each in timings)
     ran = ", ".join(f"{name} {size}" for name, size in sizes.items()) or "no inputs"
-    print(f"\n{len(timings)} steps in {total * 1e3:.3f} ms, each the median of {runs} runs on {ran}")
+    print(
+        f"\n{len(timings)} steps in {total * 1e3:.3f} ms, each the median of {runs} runs on {terminal.printable(ran)}"
+    )
     if not given and any(UNKNOWN in (each.user_shape or ()) for each in declared):
         print("Dynamic sizes were taken as 1; choose others with --shape.")
 
@@ -91,8 +93,8 @@ def _print_bars(timings: list[Timing], top: int | None) -> None:
         first, *others = each.step.layers or ("",)
         table.add_row(
             str(number),
-            first + f" +{len(others)}" * bool(others),
-            f"{each.step.backend} {each.step.kernel}",
+            terminal.printable(first) + f" +{len(others)}" * bool(others),
+            terminal.printable(f"{each.step.backend} {each.step.kernel}"),
             f"{each.seconds * 1e3:.3f}",
             f"{100 * each.seconds / total:.1f}",
             f"{_gigaflops(each):.1f}" if each.operations else "",

@@ -1,6 +1,7 @@
-"""Printing. Results go to standard output and progress to standard error; no name is ever read as markup."""
+"""Printing. Results go to standard output and progress to standard error; no name acts as markup or an escape."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -15,6 +16,8 @@ from inferloom.errors import InvalidArgumentError
 from inferloom.serving.sources import Progress
 
 _STAGES_IN_BYTES = ("downloading", "uploading")
+# Those that a terminal obeys, that break a line, or that reorder the text after them.
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def console(stderr: bool = False) -> Console:
@@ -23,6 +26,11 @@ def console(stderr: bool = False) -> Console:
     if not result.is_terminal:
         result.width = 10_000
     return result
+
+
+def printable(text: str) -> str:
+    """With its control characters spelled as Python spells them."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def print_json(value: object) -> None:
@@ -45,7 +53,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     for heading in headings:
         table.add_column(heading, overflow="fold")
     for row in rows:
-        table.add_row(*map(str, row))
+        table.add_row(*(printable(str(cell)) for cell in row))
     console().print(table)
 
 
