@@ -65,11 +65,16 @@ class _Base:
         *,
         tls: TLS | None = None,
         reconnect_timeout: float = 10,
+        keepalive: float | None = 10,
+        round_robin: bool = False,
     ) -> None:
         """`address` is HOST:PORT or unix:PATH. If a server that has answered goes away, calls that change nothing
         are tried again for up to `reconnect_timeout` seconds.
+
+        A connection that has been silent for `keepalive` seconds is pinged, and replaced if no answer comes in twice
+        that time. With `round_robin`, calls go in turn to every server that the address resolves to.
         """
-        self._connection = Connection(self._library, address, token, tls)
+        self._connection = Connection(self._library, address, token, tls, keepalive, round_robin)
         self._calls = Calls(reconnect_timeout)
 
     def _release(self) -> Any:

@@ -1,6 +1,8 @@
 """A channel to one server: opened on first use, never used across a fork, and the source of every transport error."""
 
+import ipaddress
 import os
+import re
 import threading
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
@@ -29,6 +31,9 @@ _OPTIONS = (
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
 )
+_LONGEST_KEEPALIVE_SECONDS = 1e6
+# The host in any of gRPC's names for a TCP address: HOST, HOST:PORT, [HOST]:PORT, dns:///HOST:PORT, ipv4:HOST:PORT.
+_HOST = re.compile(r"(?:dns:(?://[^/]*/)?|ipv[46]:/*)?(?:\[([^\]]*)\]|([^:,]*))")
 
 # gRPC's threads do not survive a fork, and it restarts them only if none happened to be busy. Even a new channel can
 # then hang in the child, or take events meant for the parent. So only the process that first opened one may use any.
@@ -47,12 +52,27 @@ class TLS:
 class Connection:
     """`library` is `grpc` or `grpc.aio`, whose channels are opened and start calls alike."""
 
-    def __init__(self, library: ModuleType, address: str, token: str | None, tls: TLS | None) -> None:
+    def __init__(
+        self,
+        library: ModuleType,
+        address: str,
+        token: str | None,
+        tls: TLS | None,
+        keepalive: float | None,
+        round_robin: bool,
+    ) -> None:
         if token is not None and not (token.isascii() and token.isprintable()):
             raise invalid_argument("a token is one line of printable ASCII; this one has other characters")
         self._library = library
         self._credentials = _credentials(tls) if tls else None
         self._address = address
+        self._options = (
+            *_OPTIONS,
+            *(() if keepalive is None else _keepalive_options(keepalive)),
+            ("grpc.lb_policy_name", "round_robin" if round_robin else "pick_first"),
+            # A proxy's loopback is not this machine's.
+            ("grpc.enable_http_proxy", int(not _is_this_machine(address))),
+        )
         self._metadata = (("authorization", f"Bearer {token}"),) if token else None
         self._lock = threading.Lock()
         self._channel: Any = None
@@ -108,9 +128,9 @@ class Connection:
         global _owner
         _owner = os.getpid()
         if self._credentials:
-            self._channel = self._library.secure_channel(self._address, self._credentials, _OPTIONS)
+            self._channel = self._library.secure_channel(self._address, self._credentials, self._options)
         else:
-            self._channel = self._library.insecure_channel(self._address, _OPTIONS)
+            self._channel = self._library.insecure_channel(self._address, self._options)
         for method in (method for service in _SERVICES for method in service.methods):
             kind = "_".join(
                 "stream" if many else "unary" for many in (method.client_streaming, method.server_streaming)
@@ -118,6 +138,32 @@ class Connection:
             self._methods[method.name] = getattr(self._channel, kind)(
                 f"/{method.containing_service.full_name}/{method.name}"
             )
+
+
+def _keepalive_options(seconds: float) -> tuple[tuple[str, int], ...]:
+    if not 0 < seconds <= _LONGEST_KEEPALIVE_SECONDS:
+        raise invalid_argument(f"keepalive is {seconds!r}; expected seconds above 0 and up to a million, or None")
+    milliseconds = max(round(seconds * 1000), 1)
+    return (
+        ("grpc.keepalive_time_ms", milliseconds),
+        ("grpc.keepalive_timeout_ms", 2 * milliseconds),
+        # gRPC ignores the one above, which it documents, and goes by this one.
+        ("grpc.http2.ping_timeout_ms", 2 * milliseconds),
+        # Calls with short timeouts may each be over before a ping is due.
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.http2.max_pings_without_data", 0),
+    )
+
+
+def _is_this_machine(address: str) -> bool:
+    found = _HOST.match(address)
+    assert found
+    host = (found[1] or found[2] or "").lower().removesuffix(".")
+    try:
+        number = ipaddress.ip_address(host.removeprefix("::ffff:"))
+    except ValueError:
+        return host.rpartition(".")[2] == "localhost"
+    return number.is_loopback or number.is_unspecified
 
 
 def _credentials(tls: TLS) -> grpc.ChannelCredentials:

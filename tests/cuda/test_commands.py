@@ -9,7 +9,7 @@ import inferloom
 from inferloom.backends.cache import KernelCache, cache_counts
 from inferloom.backends.cuda import nvrtc
 from inferloom.backends.cuda.backend import CudaBackend
-from inferloom.cli import app
+from inferloom.cli.commands import app
 from inferloom.errors import UnsupportedError
 from tests.cuda.emulator import EmulatedDevice, EmulatedDriver
 from tests.cuda.loading import load_on

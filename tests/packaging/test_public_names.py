@@ -10,7 +10,7 @@ import typer.main
 import inferloom
 import inferloom.plugins
 import inferloom_client
-from inferloom.cli import app
+from inferloom.cli.commands import app
 from inferloom.serving.metrics import Metrics
 from inferloom_client._network import RemoteNetwork
 from inferloom_client._registry import RemoteRegistry

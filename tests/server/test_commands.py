@@ -3,13 +3,15 @@
 import json
 import socket
 import subprocess
+import tomllib
 from pathlib import Path
 
 import numpy as np
 import pytest
 import typer.main
 
-from inferloom.cli import app, tensor_files
+from inferloom.cli import tensor_files
+from inferloom.cli.commands import app
 from inferloom.errors import Error
 from tests.server import graphs
 from tests.server.calls import command, eventually
@@ -35,6 +37,11 @@ def complaint(finished):
     assert (finished.returncode, finished.stdout) == (1, "")
     assert "Traceback" not in finished.stderr
     return finished.stderr.splitlines()[-1]
+
+
+def test_version():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert output(command("--version")) == f"inferloom {version}\n"
 
 
 def test_load_list_describe_unload(run, tmp_path):

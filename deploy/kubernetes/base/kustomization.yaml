@@ -14,5 +14,7 @@ configMapGenerator:
   - name: inferloom
     literals:
       - INFERLOOM_SOURCES=minilm=hf://Xenova/all-MiniLM-L6-v2
+      # Clients look for new pods only when they reconnect.
+      - INFERLOOM_MAX_CONNECTION_AGE=60
       - INFERLOOM_DRAIN_DELAY=5
       - INFERLOOM_DRAIN_TIMEOUT=25

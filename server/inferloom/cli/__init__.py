@@ -1,43 +1,13 @@
-"""The `inferloom` command: arguments and wiring.
+"""The `inferloom` command: arguments and wiring."""
 
-The runtime takes a while to import, so only the commands that compile import it, and only when they run.
-"""
+import signal
 
-import sys
-
-import typer
-
-from inferloom.cli import bench, build, chat, doctor, flags, infer, models, profile, serve, text
-from inferloom.errors import Error
-from inferloom_client import InferloomError
-
-app = typer.Typer(
-    help="Serve ONNX networks over gRPC and HTTP, compiled for the machine they run on.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-for name, command in {
-    "serve": serve.serve,
-    "load": models.load,
-    "unload": models.unload,
-    "list": models.list_models,
-    "describe": models.describe,
-    "infer": infer.infer,
-    "embed": text.embed,
-    "rerank": text.rerank,
-    "chat": chat.chat,
-    "profile": profile.profile,
-    "bench": bench.bench,
-    "build": build.build,
-    "doctor": doctor.doctor,
-}.items():
-    app.command(name)(flags.with_groups(command))
+from inferloom.cli.signals import end_on
 
 
 def main() -> None:
-    try:
-        app(prog_name="inferloom")
-    except (Error, InferloomError) as error:
-        sys.exit(f"error: {error}")
+    # The imports take a second or so, in which a container may already be told to stop.
+    end_on(signal.SIGTERM)
+    from inferloom.cli import commands
+
+    commands.run()

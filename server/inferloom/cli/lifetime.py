@@ -19,13 +19,14 @@ import uvloop
 
 from inferloom.budget import LEDGER
 from inferloom.cli import logs, terminal
+from inferloom.cli.signals import end_on
 from inferloom.errors import DeviceError, UnavailableError
 from inferloom.rpc.handlers import InferenceHandlers
 from inferloom.rpc.inference import InferenceService
 from inferloom.rpc.network import NetworkService
 from inferloom.rpc.open.service import OpenService
 from inferloom.rpc.registry import RegistryService
-from inferloom.rpc.server import Listener, Server, Service, join_address
+from inferloom.rpc.server import ConnectionLimits, Listener, Server, Service, join_address, listen
 from inferloom.rpc.text import TextService
 from inferloom.rpc.workspace import GraphService
 from inferloom.serving.access import Access
@@ -34,6 +35,7 @@ from inferloom.serving.catalogue import Catalogue
 from inferloom.serving.inference import Inference
 from inferloom.serving.loading import Loader
 from inferloom.serving.metrics import Metrics
+from inferloom.serving.readiness import Readiness
 from inferloom.serving.records import Recorder
 from inferloom.serving.repository import Repository
 from inferloom.serving.settings import ModelSettings
@@ -48,12 +50,14 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 # After a device fails, long enough for probes to see it. Then the process ends, since Compose restarts only on that.
 _SECONDS_UNHEALTHY = 5
+_SECONDS_BETWEEN_READINESS_LOOKS = 1
 
 
 @dataclass(frozen=True)
 class Settings:
     places: list[Place]
     listener: Listener
+    connections: ConnectionLimits
     http: HttpListener | None
     metrics_port: int
     access: Access
@@ -65,6 +69,7 @@ class Settings:
     memory_budget: int | None
     keep_uploads: Path | None
     watch_interval: float | None
+    strict_readiness: bool
     drain_delay: float
     drain_timeout: float
     log_format: logs.Format
@@ -92,7 +97,8 @@ async def _serve(settings: Settings) -> None:
     metrics, store = Metrics(), UploadStore(settings.keep_uploads)
     repository = Repository(Loader(settings.models), settings.memory_limit, metrics)
     catalogue = Catalogue(settings.places, repository)
-    server, http = _assemble(settings, repository, catalogue, store, metrics)
+    readiness = Readiness(repository, catalogue, settings.strict_readiness)
+    server, http = _assemble(settings, repository, catalogue, readiness, store, metrics)
     metrics_address = partial(join_address, settings.listener.host)
 
     async with AsyncExitStack() as stack:
@@ -103,10 +109,10 @@ async def _serve(settings: Settings) -> None:
         address = await server.start(settings.listener)
         stack.push_async_callback(server.stop)
         try:
-            metrics_port = stack.enter_context(metrics.expose(str(settings.listener.host), settings.metrics_port))
+            metrics_port = stack.enter_context(metrics.expose(listen(settings.listener.host, settings.metrics_port)))
         except OSError as error:
             raise UnavailableError(
-                f"cannot serve metrics on {metrics_address(settings.metrics_port)}: {error.strerror}; "
+                f"cannot serve metrics on {metrics_address(settings.metrics_port)}: {os.strerror(error.errno or 0)}; "
                 "choose another --metrics-port"
             ) from None
         url = None
@@ -117,7 +123,7 @@ async def _serve(settings: Settings) -> None:
 
         with terminal.show_progress(screen) if screen else nullcontext(logs.progress_of) as progress_of:
             await catalogue.start(progress_of, watching=settings.watch_interval is not None)
-        await server.mark_ready()
+        await server.set_ready(await readiness.look())
         if not settings.access.manage_is_open and settings.access.admin_token is None:
             _log.info("Clients cannot load or unload models, since no admin token is set")
         if url:
@@ -127,7 +133,11 @@ async def _serve(settings: Settings) -> None:
             async with asyncio.TaskGroup() as tasks:
                 interval = settings.watch_interval
                 watching = None if interval is None else tasks.create_task(catalogue.watch(interval))
+                judging = tasks.create_task(
+                    readiness.follow(interval or _SECONDS_BETWEEN_READINESS_LOOKS, server.set_ready)
+                )
                 await repository.device_failed.wait()
+                judging.cancel()
                 await server.fail_health()
                 await asyncio.sleep(_SECONDS_UNHEALTHY)
                 if watching:
@@ -156,7 +166,12 @@ async def _start_http(http: HttpServer) -> str | None:
 
 
 def _assemble(
-    settings: Settings, repository: Repository, catalogue: Catalogue, store: UploadStore, metrics: Metrics
+    settings: Settings,
+    repository: Repository,
+    catalogue: Catalogue,
+    readiness: Readiness,
+    store: UploadStore,
+    metrics: Metrics,
 ) -> tuple[Server, HttpServer | None]:
     stopping, batching = asyncio.Event(), settings.models.batching
     admission = Admission(settings.requests, metrics)
@@ -165,7 +180,7 @@ def _assemble(
     # A stream may have one batch running and the next one waiting, but cannot fill a queue by itself.
     window = min(2 * batching.max_batch, batching.max_queue)
     handlers = InferenceHandlers(inference, settings.access, admission, window, stopping)
-    open_service = OpenService(repository, catalogue, uploads, settings.access, handlers)
+    open_service = OpenService(repository, catalogue, readiness, uploads, settings.access, handlers)
     services: list[Service] = [
         InferenceService(repository, uploads, settings.access, handlers),
         NetworkService(repository, settings.access, admission, stopping),
@@ -183,7 +198,7 @@ def _assemble(
         from inferloom.http.server import HttpServer
 
         http = HttpServer(settings.http, all_routes(inference, repository, settings.access, open_service), admission)
-    return Server(services, settings.requests.max_message_bytes, stopping), http
+    return Server(services, settings.requests.max_message_bytes, settings.connections, stopping), http
 
 
 def _cancel_on_signal() -> None:
@@ -193,7 +208,7 @@ def _cancel_on_signal() -> None:
     def stop() -> None:
         for number in signals:
             loop.remove_signal_handler(number)
-            signal.signal(number, signal.SIG_DFL)
+            end_on(number)
         task.cancel()
 
     for number in signals:

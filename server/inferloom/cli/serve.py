@@ -42,6 +42,18 @@ class Listening:
 
 
 @dataclass(frozen=True)
+class Connections:
+    min_ping_interval: Annotated[
+        float,
+        flag("--min-ping-interval", "A gRPC client that keeps pinging sooner, in seconds, is cut off.", min=0, max=1e6),
+    ] = 5
+    max_connection_age: Annotated[
+        float | None,
+        flag("--max-connection-age", "Seconds after which a gRPC client is asked to reconnect.", min=0.1, max=1e6),
+    ] = None
+
+
+@dataclass(frozen=True)
 class Computing:
     backends: flags.Backends = "auto"
     precision: flags.Precision = "fp32"
@@ -82,6 +94,9 @@ class LifeCycle:
     keep_uploads: Annotated[
         Path | None, flag("--keep-uploads", "Serve this folder too, and keep uploads in it.", metavar="FOLDER")
     ] = None
+    strict_readiness: Annotated[
+        bool, flag("--strict-readiness", "Fail health while a model in the sources has failed to load.")
+    ] = False
     drain_delay: Annotated[
         float,
         flag("--drain-delay", "Seconds to go on serving after SIGTERM, while a balancer learns of it.", min=0, max=1e6),
@@ -202,6 +217,7 @@ def serve(
     ] = None,
     *,
     listening: Listening,
+    connections: Connections,
     computing: Computing,
     batching: Batching,
     sequencing: Sequencing,
@@ -234,7 +250,7 @@ def serve(
 
     from inferloom.cli import lifetime
     from inferloom.plugins import registry
-    from inferloom.rpc.server import Listener, read_credentials, resolve_host
+    from inferloom.rpc.server import ConnectionLimits, Listener, read_credentials, resolve_host
     from inferloom.runtime import Options
     from inferloom.serving.access import Access
     from inferloom.serving.admission import RequestLimits
@@ -278,6 +294,7 @@ def serve(
     settings = lifetime.Settings(
         places=places,
         listener=listener,
+        connections=ConnectionLimits(**asdict(connections)),
         http=http,
         metrics_port=listening.metrics_port,
         access=Access(is_local, token, admin_token, tuple(folders), allowed.allow_hub, allowed.allow_shared_memory),
@@ -291,6 +308,7 @@ def serve(
         memory_budget=wire.memory_budget,
         keep_uploads=kept,
         watch_interval=life.watch_interval if life.watch else None,
+        strict_readiness=life.strict_readiness,
         drain_delay=life.drain_delay,
         drain_timeout=life.drain_timeout,
         log_format=log_format,

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import socket
 import ssl
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,7 +16,7 @@ from inferloom.http.browsers import Browsers, preflight
 from inferloom.http.exchange import Exchange, HttpLimits
 from inferloom.http.failures import WrongMethodError, failure
 from inferloom.http.routes import Reply, Route, Router
-from inferloom.rpc.server import Host, join_address
+from inferloom.rpc.server import Host, join_address, listen
 from inferloom.serving.admission import Admission
 
 _BACKLOG = 1024
@@ -74,11 +73,7 @@ class HttpServer(web.Server):
     async def start(self) -> str:
         """Returns the URL, whose port the system picks if it was 0. Raises OSError."""
         host, tls = self.listener.host, self.listener.tls
-        bound = socket.create_server(
-            (str(host), self.listener.port),
-            family=socket.AF_INET6 if host.version == 6 else socket.AF_INET,
-            dualstack_ipv6=host.version == 6 and host.is_unspecified,
-        )
+        bound = listen(host, self.listener.port)
         patience = self.listener.limits.http_body_timeout if tls else None
         self._listening = await asyncio.get_running_loop().create_server(
             self, sock=bound, backlog=_BACKLOG, ssl=tls, ssl_handshake_timeout=patience

@@ -27,6 +27,8 @@ _OPTIONS = dict(GRPC_OPTIONS) | {
     "grpc.so_reuseport": 0,
     # Frees the streams of a client whose machine has gone without a word.
     "grpc.keepalive_time_ms": 120_000,
+    # Otherwise a client with no call under way may ping only once in two hours.
+    "grpc.keepalive_permit_without_calls": 1,
 }
 
 Host = ipaddress.IPv4Address | ipaddress.IPv6Address
@@ -51,6 +53,20 @@ class Listener:
     @property
     def is_local(self) -> bool:
         return self.unix_socket is not None or self.host.is_loopback
+
+
+@dataclass(frozen=True)
+class ConnectionLimits:
+    """In seconds. The calls on a connection that has reached its age go on for as long as they like."""
+
+    min_ping_interval: float
+    max_connection_age: float | None
+
+    def as_options(self) -> dict[str, int]:
+        options = {"grpc.http2.min_ping_interval_without_data_ms": round(self.min_ping_interval * 1000)}
+        if self.max_connection_age:
+            options["grpc.max_connection_age_ms"] = round(self.max_connection_age * 1000)
+        return options
 
 
 def read_credentials(cert: Path | None, key: Path | None, client_ca: Path | None) -> grpc.ServerCredentials | None:
@@ -78,14 +94,23 @@ def join_address(host: Host, port: int) -> str:
     return f"[{host}]:{port}" if host.version == 6 else f"{host}:{port}"
 
 
+def listen(host: Host, port: int) -> socket.socket:
+    """On the addresses that gRPC takes `host` for: 0.0.0.0 and :: are each all of IPv4 and IPv6. Raises OSError."""
+    if host.is_unspecified and socket.has_dualstack_ipv6():
+        return socket.create_server(("::", port), family=socket.AF_INET6, dualstack_ipv6=True)
+    return socket.create_server((str(host), port), family=socket.AF_INET6 if host.version == 6 else socket.AF_INET)
+
+
 class Server:
-    """Health needs no token, and says NOT_SERVING before `mark_ready` and after `fail_health` or `drain`.
+    """Health needs no token, and says NOT_SERVING before `set_ready` and after `fail_health` or `drain`.
 
     `drain` sets `stopping`, on which streams that would otherwise stay open end.
     """
 
-    def __init__(self, services: Sequence[Service], max_message_bytes: int, stopping: asyncio.Event) -> None:
-        options = _OPTIONS | {"grpc.max_receive_message_length": max_message_bytes}
+    def __init__(
+        self, services: Sequence[Service], max_message_bytes: int, limits: ConnectionLimits, stopping: asyncio.Event
+    ) -> None:
+        options = _OPTIONS | limits.as_options() | {"grpc.max_receive_message_length": max_message_bytes}
         self._server = grpc.aio.server(options=list(options.items()))
         logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
         self._stopping = stopping
@@ -112,12 +137,14 @@ class Server:
                 port = self._server.add_insecure_port(address)
         except RuntimeError:
             raise UnavailableError(f"cannot listen on {address}; {advice}") from None
-        await self._set_health(health_pb2.HealthCheckResponse.NOT_SERVING)
+        await self.set_ready(False)
         await self._server.start()
         return address if path else join_address(listener.host, port)
 
-    async def mark_ready(self) -> None:
-        await self._set_health(health_pb2.HealthCheckResponse.SERVING)
+    async def set_ready(self, is_ready: bool) -> None:
+        status = health_pb2.HealthCheckResponse.SERVING if is_ready else health_pb2.HealthCheckResponse.NOT_SERVING
+        for service in ("", *self._names):
+            await self._health.set(service, status)
 
     async def fail_health(self) -> None:
         """For good."""
@@ -132,10 +159,6 @@ class Server:
     async def stop(self) -> None:
         """Cancel whatever calls are left."""
         await self._server.stop(None)
-
-    async def _set_health(self, status: int) -> None:
-        for service in ("", *self._names):
-            await self._health.set(service, status)
 
 
 class _Health(health.aio.HealthServicer):

@@ -10,9 +10,12 @@ prometheus_client's own counters each take a lock, and together cost more than a
 import asyncio
 import bisect
 import itertools
+import socket
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from http.server import ThreadingHTTPServer
 from typing import Any, NamedTuple
 
 from prometheus_client import (
@@ -20,9 +23,9 @@ from prometheus_client import (
     Counter,
     Gauge,
     Histogram,
+    MetricsHandler,
     ProcessCollector,
     disable_created_metrics,
-    start_http_server,
 )
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -97,11 +100,15 @@ class Metrics:
         )
 
     @contextmanager
-    def expose(self, host: str, port: int) -> Iterator[int]:
-        """Serve the metrics over HTTP. Gives the port, which the system picks if `port` is 0."""
-        server, _ = start_http_server(port, host, self.registry)
+    def expose(self, listening: socket.socket) -> Iterator[int]:
+        """Serve the metrics over HTTP on that socket, and then close it. Gives its port."""
+        address = listening.getsockname()
+        server = ThreadingHTTPServer(address, MetricsHandler.factory(self.registry), bind_and_activate=False)
+        server.socket.close()
+        server.socket = listening
+        threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
-            yield server.server_port
+            yield address[1]
         finally:
             server.shutdown()
             server.server_close()

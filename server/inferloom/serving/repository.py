@@ -51,6 +51,8 @@ class Repository:
         self.device_failed = asyncio.Event()
         # Told the name, version and files of every load that succeeds.
         self.on_load: Callable[[str, int, Files], None] = lambda name, version, files: None
+        # Told the name, version and error, if any, of every load but those on first use.
+        self.on_outcome: Callable[[str, int, Exception | None], None] = lambda name, version, error: None
         self._loader = loader
         self._metrics = metrics
         self._entries = Entries(metrics)
@@ -115,7 +117,8 @@ class Repository:
         """Serve one of the operator's sources. Under a memory limit it is not loaded yet, unless it is pinned."""
         name, version = source.name, number(source)
         if self._evictor.limit is not None:
-            files = await self._loader.fetch(source, progress)
+            with self._telling_failure(source):
+                files = await self._loader.fetch(source, progress)
             if not files.settings.pinned:
                 if not change.is_superseded(version):
                     self._entries.put(name, version, files)
@@ -129,7 +132,7 @@ class Repository:
     ) -> Loaded:
         """The next load that `change` planned. `store` moves its files at the last moment, and gives the new path."""
         name = source.name
-        with self._loading():
+        with self._telling_failure(source), self._loading():
             start, files = time.perf_counter(), await self._loader.fetch(source, progress)
             version = await change.default_version() if source.version is None else source.version
             build = partial(self._loader.build, name, files, progress)
@@ -145,6 +148,7 @@ class Repository:
                     self._entries.replace(name, version, files, built, victims, start)
                 change.record(Load(version, is_stored=store is not None))
                 self.on_load(name, version, files)
+                self.on_outcome(name, version, None)
                 return Loaded(name, version, steps_by_backend(engine), engine.describe(), built.task)
 
     async def load_versions(
@@ -249,6 +253,14 @@ class Repository:
         except Exception as error:
             log_failure(name, version, error)
             entry.failure = _failure(name, error, stamp)
+
+    @contextmanager
+    def _telling_failure(self, source: Source) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.on_outcome(source.name, number(source), error)
+            raise
 
     @contextmanager
     def _loading(self) -> Iterator[None]:

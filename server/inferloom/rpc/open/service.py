@@ -23,6 +23,7 @@ from inferloom.rpc.status import Context, answering_errors
 from inferloom.serving import sources
 from inferloom.serving.access import Access, Credentials
 from inferloom.serving.catalogue import Catalogue
+from inferloom.serving.readiness import Readiness
 from inferloom.serving.repository import Repository
 from inferloom.serving.uploads import Uploads
 from inferloom_client.v1 import open_inference_pb2 as messages
@@ -45,12 +46,14 @@ class OpenService:
         self,
         repository: Repository,
         catalogue: Catalogue,
+        readiness: Readiness,
         uploads: Uploads,
         access: Access,
         inference: InferenceHandlers,
     ) -> None:
         self._repository = repository
         self._catalogue = catalogue
+        self._readiness = readiness
         self._uploads = uploads
         self._access = access
         self._inference = inference
@@ -89,7 +92,7 @@ class OpenService:
         return messages.ServerLiveResponse(live=not self._repository.device_failed.is_set())
 
     async def _ready(self, _: messages.ServerReadyRequest) -> Message:
-        return messages.ServerReadyResponse(ready=self._repository.is_ready)
+        return messages.ServerReadyResponse(ready=self._readiness.is_ready)
 
     async def _model_ready(self, request: messages.ModelReadyRequest) -> Message:
         version, versions = read_version(request.name, request.version), self._repository.versions(request.name)
@@ -119,7 +122,8 @@ class OpenService:
     async def _index(self, request: messages.RepositoryIndexRequest) -> Message:
         served = [(entry.name, entry.version) for entry in await self._repository.list_entries()]
         found = [] if request.ready else await self._catalogue.sources()
-        states = {(source.name, sources.number(source)): ("UNAVAILABLE", "not loaded") for source in found}
+        listed = [(source.name, sources.number(source)) for source in found]
+        states = {key: ("UNAVAILABLE", self._readiness.reason(*key)) for key in listed}
         states |= dict.fromkeys(served, ("READY", ""))
         reply = messages.RepositoryIndexResponse()
         for (name, version), (state, reason) in sorted(states.items()):
@@ -142,7 +146,8 @@ class OpenService:
         return Empty()
 
     async def _unload(self, request: messages.RepositoryModelUnloadRequest) -> Message:
-        """As in Triton, unloading what is not loaded succeeds."""
+        """As in Triton, unloading what is not loaded succeeds, and a model that failed to load no longer counts."""
+        self._readiness.forgive(request.model_name)
         with suppress(NotFoundError):
             await self._uploads.unload(request.model_name, None, delete_kept=False)
         return Empty()
