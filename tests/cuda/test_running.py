@@ -10,6 +10,7 @@ import inferloom
 from inferloom import symbol as sym
 from inferloom.backends.cuda import cupy_device, elements, staging
 from inferloom.backends.cuda.backend import CudaBackend
+from inferloom.backends.cuda.memory import Replicas
 from inferloom.errors import (
     CancelledError,
     DeviceError,
@@ -175,6 +176,16 @@ def test_a_cancelled_request_is_not_launched(device):
     request.cancel()
     engine.run([request])
     assert isinstance(request.error, CancelledError) and device.launches == 0
+
+
+def test_a_request_that_is_cancelled_while_it_waits_for_a_stream_leaves_its_batch(device, monkeypatch):
+    engine, take = Engine(SHIFT, Options()), Replicas.context
+    first, dropped, *others = requests = [engine.request(rows(count)) for count in (3, 5, 3, 3, 2)]
+    monkeypatch.setattr(Replicas, "context", lambda *arguments: dropped.cancel() or take(*arguments))
+    engine.run(requests)
+    assert isinstance(dropped.error, CancelledError) and not dropped.results
+    for request in (first, *others):
+        assert_close(request.results, reference(SHIFT).run(request.feeds))
 
 
 def test_replicas_run_at_once_each_with_its_own_weights(monkeypatch):

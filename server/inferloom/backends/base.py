@@ -30,24 +30,19 @@ Progress = Callable[[str, int, int], None]
 Form = tuple[tuple[int, ...], np.dtype]
 
 
-class Cancellation:
-    """A flag that any thread may raise, and that native code reads between steps."""
+class Cancellation(ctypes.Union):
+    """A flag that any thread may raise, and that native code reads between steps as a whole word."""
 
-    __slots__ = ("_word",)
-
-    def __init__(self) -> None:
-        self._word = ctypes.c_int64()
+    __slots__ = ()
+    _fields_ = (("is_cancelled", ctypes.c_bool), ("_word", ctypes.c_int64))
+    is_cancelled: bool
 
     def cancel(self) -> None:
-        self._word.value = 1
-
-    @property
-    def is_cancelled(self) -> bool:
-        return bool(self._word.value)
+        self.is_cancelled = True
 
     @property
     def address(self) -> int:
-        return ctypes.addressof(self._word)
+        return ctypes.addressof(self)
 
 
 class Frame:
@@ -55,12 +50,12 @@ class Frame:
 
     __slots__ = ("cancellation", "carried", "error", "sizes", "tensors", "timings")
 
-    def __init__(self, tensors: dict[str, Any], cancellation: Cancellation) -> None:
+    def __init__(self, tensors: dict[str, Any], cancellation: Cancellation, carried: Collection[str] = ()) -> None:
         self.tensors = tensors
         self.sizes: Known = {}
         self.cancellation = cancellation
         # The outputs that a later run will be fed. They may be left resident, and with room to grow.
-        self.carried: Collection[str] = ()
+        self.carried = carried
         self.error: Error | None = None
         # A list here asks for a profile. Such a frame runs alone.
         self.timings: list[Timing] | None = None

@@ -128,16 +128,16 @@ class Engine:
         self, feeds: Mapping[str, Any], outputs: Sequence[str] | None = None, carried: Collection[str] = ()
     ) -> Request:
         """Check `feeds`, converting nothing. `outputs` and those `carried` for a `State` may be inner tensors."""
-        key, outputs = self.plans.key, outputs or self.output_names
+        key, outputs = self.plans.key, outputs or self.signature.outputs
         try:
             if untied := self.signature.check_inputs(feeds):
                 key = key._replace(untied=untied)
-            if not (wanted := {*outputs, *carried}) <= set(key.outputs):
+            if (carried or outputs != key.outputs) and not (wanted := {*outputs, *carried}) <= set(key.outputs):
                 self.signature.check_outputs([*outputs, *carried])
                 key = key._replace(outputs=tuple(sorted(wanted)))
         except Error as error:
             raise self._named(error) from None
-        if supplied := self.signature.optional.intersection(feeds):
+        if self.signature.optional and (supplied := self.signature.optional.intersection(feeds)):
             key = key._replace(supplied=supplied)
         request = Request(feeds, outputs, carried, key)
         if (plan := self.plans.find(key, feeds)) is not self._plan or self._is_derived:
@@ -184,21 +184,19 @@ class Engine:
             replace_weights(model, self.name, self.options.weights)
 
     def _run(self, plan: Plan, requests: list[Request]) -> None:
-        frames = [Frame(dict(request.feeds), request.cancellation) for request in requests]
-        for request, frame in zip(requests, frames, strict=True):
-            frame.carried = request.carried
+        frames = [Frame({**request.feeds}, request.cancellation, request.carried) for request in requests]
         frames[0].timings = requests[0].timings
         plan.run(frames)
         uncovered = []
         for request, frame in zip(requests, frames, strict=True):
-            if isinstance(frame.error, UncoveredError):
+            if frame.error is None:
+                self._collect(request, frame, plan)
+            elif isinstance(frame.error, UncoveredError):
                 request.key, request.engine, request.plan = request.key._replace(placement=None), self, None
                 uncovered.append(request)
-            elif frame.error:
+            else:
                 conflicts = self.signature.conflicts(request.feeds).values() if request.key.untied else ()
                 request.error = self._named(frame.error, *conflicts)
-            else:
-                self._collect(request, frame, plan)
         if uncovered:
             self.run(uncovered)
 
@@ -206,7 +204,8 @@ class Engine:
         results = {}
         try:
             for name in request.outputs:
-                if not isinstance(array := on_host(frame.tensors[name]), np.ndarray):
+                array = frame.tensors[name]
+                if type(array) is not np.ndarray and not isinstance(array := on_host(array), np.ndarray):
                     raise UnsupportedError(f"output {name!r} is not a tensor")
                 is_own = name in plan.fresh_outputs and name not in request.carried
                 results[name] = array if is_own else array.copy(order="C")
@@ -215,7 +214,9 @@ class Engine:
         except (MemoryError, ValueError) as error:
             request.error = self._named(ResourceExhaustedError(f"output {name!r} is too large: {error}"))
         else:
-            request.results, request.state = results, {name: frame.tensors[name] for name in request.carried}
+            request.results = results
+            for name in request.carried:
+                request.state[name] = frame.tensors[name]
 
     def _placed(self, description: Description) -> Description:
         def placed(tensor: TensorDescriptor) -> TensorDescriptor:

@@ -184,8 +184,8 @@ class Plan:
             else:
                 _run_on_arrays(stage, frames)
             frames = _passing(frames, guard)
-            for frame in frames:
-                for name in finished:
+            for name in finished:
+                for frame in frames:
                     del frame.tensors[name]
         _provide(frames, self._constant_outputs)
 
@@ -233,12 +233,14 @@ def _run_on_arrays(stage: Stage, frames: Sequence[Frame]) -> None:
 
 
 def _passing(frames: Sequence[Frame], guard: ShapeGuard | None) -> list[Frame]:
+    running = []
     for frame in frames:
-        if frame.error is None and frame.cancellation.is_cancelled:
-            frame.error = CancelledError("the request was cancelled")
-    if guard:
-        guard.apply_to_batch([frame for frame in frames if frame.error is None])
-    return [frame for frame in frames if frame.error is None]
+        if frame.error is None:
+            if frame.cancellation.is_cancelled:
+                frame.error = CancelledError("the request was cancelled")
+            else:
+                running.append(frame)
+    return guard.passing(running) if guard else running
 
 
 def _provide(frames: Sequence[Frame], constants: list[tuple[str, Fact]]) -> None:

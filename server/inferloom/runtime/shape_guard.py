@@ -43,18 +43,19 @@ class ShapeGuard:
     def _broken(self) -> Callable[..., Guard | None]:
         return functools.lru_cache(_REMEMBERED)(functools.partial(_first_broken, self._guards, self._symbols))
 
-    def apply_to_batch(self, frames: Sequence[Frame]) -> None:
+    def passing(self, frames: Sequence[Frame]) -> list[Frame]:
         """A frame that starts with the same types and shapes as an earlier one takes that one's sizes."""
-        passed: dict[tuple[object, ...], Known] = {}
+        learnt: dict[tuple[object, ...] | None, Known] = {}
         can_share = len(frames) > 1 and not any(known.is_read for _, known in self._tensors)
         for frame in frames:
             form = self._form(frame) if can_share and not frame.sizes else None
-            if form and form in passed:
-                frame.sizes.update(passed[form])
+            if form and (known := learnt.get(form)) is not None:
+                frame.sizes = known.copy()
                 continue
             self.apply(frame)
-            if form and frame.error is None:
-                passed[form] = frame.sizes
+            if frame.error is None:
+                learnt[form] = frame.sizes
+        return [frame for frame in frames if frame.error is None]
 
     def _form(self, frame: Frame) -> tuple[object, ...] | None:
         form: list[object] = []

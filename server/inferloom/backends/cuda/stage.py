@@ -7,7 +7,8 @@ A resident input or output has memory of its own, and takes no room in either.
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
@@ -21,7 +22,7 @@ from inferloom.backends.cuda.launching import Launcher, Work
 from inferloom.backends.cuda.memory import Context, DeviceStorage, Replicas
 from inferloom.backends.lowering import Program
 from inferloom.backends.lowering.binding import Address, Binder, Binding
-from inferloom.backends.lowering.stage import Bound, CompiledStage
+from inferloom.backends.lowering.stage import Bound, CompiledStage, Header
 from inferloom.backends.lowering.views import Buffer
 from inferloom.backends.resident import Resident, Shape, Storage, on_host
 from inferloom.errors import CancelledError, Error
@@ -60,6 +61,7 @@ class CudaStage(CompiledStage):
     ) -> None:
         super().__init__(program, steps, [kernel.row for kernel in kernels], max_request_bytes)
         self._replicas, self._costs = replicas, [kernel.cost for kernel in kernels]
+        self._numbered_outputs = list(zip(itertools.count(), self.outputs, self._types))
         self._launchers = [Launcher(each, kernels, self._rows, self._words, cache) for each in replicas.devices]
         self._lay_out = _Planner(self._binder, kernels, self._rows, self._words)
         self._lay_out_one = functools.lru_cache(_REMEMBERED_SINGLES)(self._lay_out)
@@ -116,12 +118,15 @@ class CudaStage(CompiledStage):
         if len(bound) > _MOST_REQUESTS:
             raise MemoryError("the batch has too many requests for one grid")
         try:
-            # Fetching one from another device takes a context too.
-            inputs = {frame: [self._input(frame, name) for name in self.inputs] for frame, _ in bound}
+            inputs = [frame.tensors[name] for frame, _ in bound for name in self.inputs]
+            if Resident in map(type, inputs):
+                # Fetching one from another device takes a context too.
+                inputs = [self._input(frame, name) for frame, _ in bound for name in self.inputs]
             with self._replicas.context(self._replica_of(bound[0][0])) as context:
                 # Once launched, a batch runs to its end.
-                if running := [pair for pair in bound if not _is_withdrawn(pair[0])]:
-                    self._run_in(context, running, [each for frame, _ in running for each in inputs[frame]])
+                if not any(frame.cancellation.is_cancelled for frame, _ in bound):
+                    return self._run_in(context, bound, inputs)
+            self._run_what_fits([pair for pair in bound if not _is_withdrawn(pair[0])])
         except Error as error:
             for frame, _ in bound:
                 frame.error = frame.error or type(error)(str(error))
@@ -132,24 +137,27 @@ class CudaStage(CompiledStage):
         is_elsewhere = isinstance(tensor, Resident) and tensor.storage is not None and not self._storage_of(frame, name)
         return on_host(tensor) if is_elsewhere else tensor
 
-    def _outputs(self, frame: Frame, binding: Binding, replica: int) -> Iterator[np.ndarray | Resident]:
-        for name, shape, dtype in zip(self.outputs, binding.shapes, self._types, strict=True):
-            if name in frame.tensors:
-                yield frame.tensors[name]
-            elif name in self.resident or name in frame.carried:
-                yield Resident(dtype, shape, self._replicas.allocate(replica, dtype, shape))
-            else:
-                yield np.empty(shape, dtype)
+    def _resident_output(self, frame: Frame, name: str, dtype: np.dtype, shape: Shape, replica: int) -> Resident:
+        """One that has room to grow is in the frame already."""
+        return frame.tensors.get(name) or Resident(dtype, shape, self._replicas.allocate(replica, dtype, shape))
 
     def _run_in(self, context: Context, bound: Bound, inputs: list[Any]) -> None:
         count, stream, launcher = len(bound), context.stream, self._launchers[context.replica]
-        bindings = tuple([binding for _, binding in bound])
-        outputs: list[Any] = [each for pair in bound for each in self._outputs(*pair, context.replica)]
-        tensors = inputs + outputs
-        addresses = tuple([self._address(each, context) if isinstance(each, Resident) else None for each in tensors])
-        copied = [each if address is None else _NOTHING for each, address in zip(tensors, addresses, strict=True)]
+        frames, bindings = zip(*bound, strict=True)
+        outputs: list[Any] = [
+            self._resident_output(frame, name, dtype, binding.shapes[number], context.replica)
+            if name in self.resident or name in frame.carried
+            else np.empty(binding.shapes[number], dtype)
+            for frame, binding in bound
+            for number, name, dtype in self._numbered_outputs
+        ]
+        copied = tensors = inputs + outputs
+        addresses: tuple[int | None, ...] = (None,) * len(tensors)
+        if has_resident := Resident in map(type, tensors):
+            addresses = tuple([self._address(each, context) if type(each) is Resident else None for each in tensors])
+            copied = [_NOTHING if type(each) is Resident else each for each in tensors]
         remembered = self._lay_out_one if count == 1 else self._lay_out_some
-        lay_out = self._lay_out if any(addresses) or count * self._words > _REMEMBERED_WORDS else remembered
+        lay_out = self._lay_out if has_resident or count * self._words > _REMEMBERED_WORDS else remembered
         sizes, offsets, relative, moves, work = lay_out(bindings, tuple([each.nbytes for each in copied]), addresses)
         first_output, first_slot = 1 + len(inputs), 1 + len(tensors)
         arena, mirror = context.reserve(offsets[-1], offsets[first_slot])
@@ -160,7 +168,7 @@ class CudaStage(CompiledStage):
         try:
             uploaded = mirror[: offsets[first_output]]
             staging.upload(stream, arena.address, uploaded, copied[: len(inputs)], offsets[1:first_output])
-            if (timings := (first := bound[0][0]).timings) is None:
+            if (timings := (first := frames[0]).timings) is None:
                 launcher.launch(stream, arena.address, work)
             else:
                 measured = zip(self.steps, launcher.profile(stream, arena.address, work), self._costs, strict=True)
@@ -174,9 +182,12 @@ class CudaStage(CompiledStage):
         finally:
             stream.wait()
         staging.collect(mirror[: offsets[first_slot]], copied[len(inputs) :], offsets[first_output:first_slot])
-        each = len(self.outputs)
-        for number, (frame, _) in enumerate(bound):
-            self._finish(frame, tables[number], outputs[number * each : (number + 1) * each])
+        for failed in tables[:, Header.STATUS].nonzero()[0] if self._checks else ():
+            self._fail(frames[failed], tables[failed])
+        for number, name, _ in self._numbered_outputs:
+            for frame, output in zip(frames, outputs[number :: len(self.outputs)], strict=True):
+                if frame.error is None:
+                    frame.tensors[name] = output
 
     def _address(self, tensor: Resident, context: Context) -> int:
         """A tensor that is only on the host is uploaded first."""

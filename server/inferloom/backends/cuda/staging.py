@@ -5,7 +5,7 @@ each piece of the inputs is on its way while later ones are copied.
 """
 
 import bisect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from inferloom.backends.cuda.device import Stream
 
 _PIECE_BYTES = 2 * 2**20
+_BYTE = np.dtype(np.uint8)
 _copiers = ThreadPoolExecutor(4, "inferloom-copy")
 
 
@@ -20,11 +21,11 @@ def upload(
     stream: Stream, arena: int, mirror: np.ndarray, arrays: Sequence[np.ndarray], offsets: Sequence[int]
 ) -> None:
     """Start to upload all of `mirror`, with the arrays at their offsets."""
-    sources = [_bytes(np.ascontiguousarray(array)) for array in arrays]
+    sources = _bytes(arrays)
 
     def move(start: int, end: int) -> None:
-        for pinned, own in _overlaps(mirror, sources, offsets, start, end):
-            pinned[:] = own
+        for offset, own in _between(sources, offsets, start, end):
+            mirror[offset : offset + own.size] = own
         stream.upload(arena + start, mirror[start:end])
 
     _in_pieces(move, 0, mirror.size)
@@ -32,11 +33,11 @@ def upload(
 
 def collect(mirror: np.ndarray, arrays: Sequence[np.ndarray], offsets: Sequence[int]) -> None:
     """Fill dense arrays from `mirror`, which ends with them."""
-    targets = [_bytes(array) for array in arrays]
+    targets = _bytes(arrays)
 
     def move(start: int, end: int) -> None:
-        for pinned, own in _overlaps(mirror, targets, offsets, start, end):
-            own[:] = pinned
+        for offset, own in _between(targets, offsets, start, end):
+            own[...] = mirror[offset : offset + own.size]
 
     _in_pieces(move, offsets[0] if offsets else mirror.size, mirror.size)
 
@@ -51,16 +52,16 @@ def _in_pieces(move: Callable[[int, int], None], start: int, end: int) -> None:
         piece.result()
 
 
-def _overlaps(
-    mirror: np.ndarray, arrays: Sequence[np.ndarray], offsets: Sequence[int], start: int, end: int
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The same bytes in the mirror and in an array, for each array that has some from `start` to `end`."""
-    for number in range(max(bisect.bisect(offsets, start) - 1, 0), bisect.bisect_left(offsets, end)):
-        array, offset = arrays[number], offsets[number]
-        low, high = max(start, offset), min(end, offset + array.size)
-        if low < high:
-            yield mirror[low:high], array[low - offset : high - offset]
+def _between(arrays: list[np.ndarray], offsets: Sequence[int], start: int, end: int) -> list[tuple[int, np.ndarray]]:
+    """The parts of the arrays that lie from `start` to `end`, each with its offset. Only the outer two can be cut."""
+    touched = slice(max(bisect.bisect(offsets, start) - 1, 0), bisect.bisect_left(offsets, end))
+    parts = list(zip(offsets[touched], arrays[touched], strict=True))
+    for side in (0, -1) if parts else ():
+        offset, array = parts[side]
+        parts[side] = (low := max(start, offset)), array[low - offset : end - offset]
+    return parts
 
 
-def _bytes(array: np.ndarray) -> np.ndarray:
-    return array.reshape(-1).view(np.uint8)
+def _bytes(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """An array that is not dense is copied."""
+    return [array.ravel().view(_BYTE) for array in arrays]

@@ -67,14 +67,13 @@ class CompiledStage(Stage):
         *self._rows, self._words = itertools.accumulate(map(len, table))
 
     def run(self, frames: Sequence[Frame]) -> None:
-        bound = []
+        bound: Bound = []
         for frame in frames:
             try:
                 if self._rooms:
                     self._make_room(frame)
-                binding = self._binder.bind(frame.sizes)
-                if binding.total_bytes > self._most_bytes:
-                    raise self._too_large(binding.total_bytes)
+                if not bound or frame.sizes != bound[-1][0].sizes:
+                    binding = self._bind(frame)
                 bound.append((frame, binding))
             except (Error, MemoryError) as error:
                 frame.fail(error)
@@ -89,7 +88,7 @@ class CompiledStage(Stage):
 
     @abstractmethod
     def _run(self, bound: Bound) -> None:
-        """Run a batch and `_finish` each of its frames, or raise MemoryError having finished none."""
+        """Give each frame of a batch its outputs or an error, or raise MemoryError having finished none."""
 
     @abstractmethod
     def _can_read(self, storage: Storage, frame: Frame) -> bool:
@@ -97,6 +96,12 @@ class CompiledStage(Stage):
 
     @abstractmethod
     def _allocate(self, frame: Frame, dtype: np.dtype, shape: Shape) -> Storage: ...
+
+    def _bind(self, frame: Frame) -> Binding:
+        binding = self._binder.bind(frame.sizes)
+        if binding.total_bytes > self._most_bytes:
+            raise self._too_large(binding.total_bytes)
+        return binding
 
     def _storage_of(self, frame: Frame, name: str) -> Storage | None:
         """Where kernels find a tensor of the frame, if they can use it as it lies."""
@@ -138,16 +143,20 @@ class CompiledStage(Stage):
         return ResourceExhaustedError(f"it needs {needed:,} bytes, and one request may use {self._most_bytes:,}")
 
     def _finish(self, frame: Frame, table: np.ndarray, outputs: Sequence[np.ndarray | Resident]) -> None:
-        if not (status := table[Header.STATUS]):
+        if table[Header.STATUS]:
+            self._fail(frame, table)
+        else:
             frame.tensors.update(zip(self.outputs, outputs, strict=True))
-        elif status == CANCELLED:
+
+    def _fail(self, frame: Frame, table: np.ndarray) -> None:
+        if (status := table[Header.STATUS]) == CANCELLED:
             frame.error = CancelledError("the request was cancelled")
         else:
             layer, message, kind = self._checks[status - 1]
             frame.error = kind(f"{layer}: {message.format(*table[Header.FIRST_DETAIL :][:2])}")
 
     def _run_what_fits(self, bound: Bound) -> None:
-        if len(bound) == 1 or 0 < sum(binding.total_bytes + 1 for _, binding in bound) <= self._most_bytes:
+        if len(bound) == 1 or 0 < sum([binding.total_bytes + 1 for _, binding in bound]) <= self._most_bytes:
             try:
                 return self._run(bound)
             except (MemoryError, ValueError) as error:  # NumPy raises the second for a size that it cannot count.
