@@ -23,6 +23,7 @@ HTTP = ("--http-port", 0)
 _READY = re.compile(r"Serving on (?:(unix:\S+)|\S+:(\d+)), with metrics at http://\S+:(\d+)/metrics")
 _HTTP = re.compile(r"Serving HTTP at (https?)://\S+:(\d+)")
 _START_TIMEOUT_SECONDS = 280
+_OWN_SETTINGS = ("INFERLOOM_", "OTEL_", "AWS_", "AZURE_", "GOOGLE_")
 
 
 @dataclass(frozen=True)
@@ -59,11 +60,11 @@ class Server:
 
 
 def environment(extra: Mapping[str, object] | None = None) -> dict[str, str]:
-    """This process's environment with `extra` added, less the developer's own settings and tokens for inferloom."""
+    """This process's environment with `extra` added, less the developer's own settings, tokens and cloud accounts."""
     kept = {
         name: value
         for name, value in os.environ.items()
-        if name == "INFERLOOM_CACHE_DIR" or not name.startswith("INFERLOOM_")
+        if name == "INFERLOOM_CACHE_DIR" or not name.startswith(_OWN_SETTINGS)
     }
     return kept | {name: str(value) for name, value in (extra or {}).items()}
 

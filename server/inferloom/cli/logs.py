@@ -9,6 +9,7 @@ from rich.console import Console
 
 from inferloom.cli import terminal
 from inferloom.serving.sources import Progress
+from inferloom.serving.timeline import TIMELINE
 
 _log = logging.getLogger(__name__)
 
@@ -28,10 +29,10 @@ def start(format: Format) -> Console | None:
         from rich.logging import RichHandler  # slow to import
 
         handler = RichHandler(console=screen, show_path=False, log_time_format="%X")
-        handler.setFormatter(logging.Formatter())
+        handler.setFormatter(_TextFormatter())
     else:
         handler = logging.StreamHandler()
-        text = logging.Formatter("%(asctime)s %(levelname)s %(message)s")
+        text = _TextFormatter("%(asctime)s %(levelname)s %(message)s")
         handler.setFormatter(text if format == Format.TEXT else _JsonFormatter())
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)
@@ -51,6 +52,12 @@ def progress_of(name: str) -> Progress:
     return report
 
 
+class _TextFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        timeline = TIMELINE.get()
+        return super().formatMessage(record) + (f" (trace {timeline.trace_id})" if timeline else "")
+
+
 class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         entry = {
@@ -59,6 +66,8 @@ class _JsonFormatter(logging.Formatter):
             "message": record.getMessage(),
             **getattr(record, "fields", {}),
         }
+        if timeline := TIMELINE.get():
+            entry |= {"trace_id": timeline.trace_id, "span_id": timeline.span_id}
         if record.exc_info:
             entry["traceback"] = self.formatException(record.exc_info)
         return json.dumps(entry)

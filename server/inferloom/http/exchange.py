@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -44,6 +44,7 @@ class HttpLimits:
 class Exchange(Caller):
     """HTTP has no deadlines. A request is cancelled when its client disconnects."""
 
+    transport = "http"
     deadline = math.inf
     parameters: Mapping[str, str] = {}
     # Sent with whatever the reply is.
@@ -56,6 +57,9 @@ class Exchange(Caller):
         self.headers = headers = request.headers
         self.credentials = read_bearer(headers.get("Authorization", ""))
         self.request_id = headers.get("X-Request-Id", "")
+
+    def metadata(self) -> Iterable[tuple[str, str]]:
+        return self.headers.items()
 
     def claim(self) -> Claim:
         """A connection carries one request at a time, so the request has its connection's share to itself."""

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from collections.abc import Iterable
 
 from inferloom.rpc.status import Context, is_disconnection
 from inferloom.serving.access import Credentials, read_bearer
@@ -10,15 +11,26 @@ from inferloom.serving.admission import Admission
 from inferloom.serving.request import Caller
 from inferloom.serving.shares import Claim, Share
 
+_Metadata = Iterable[tuple[str, str | bytes]]
+_Call = tuple[Credentials, str, float, _Metadata]
 
-class UnaryCaller(Caller):
+
+class _GrpcCaller(Caller):
+    transport = "grpc"
+    _metadata: _Metadata
+
+    def metadata(self) -> _Metadata:
+        return self._metadata
+
+
+class UnaryCaller(_GrpcCaller):
     """Its claim is made when it is first needed, which for a small replay is never, and lasts until gRPC has sent."""
 
     _claim: Claim | None = None
 
     def __init__(self, context: Context, admission: Admission) -> None:
         self._context, self._admission = context, admission
-        self.credentials, self.request_id, self.deadline = read_call(context)
+        self.credentials, self.request_id, self.deadline, self._metadata = read_call(context)
 
     def claim(self) -> Claim:
         if self._claim is None:
@@ -35,27 +47,28 @@ class UnaryCaller(Caller):
             raise
 
 
-class StreamCaller(Caller):
+class StreamCaller(_GrpcCaller):
     """For one request of a stream. Its claim is made at once, so that claims have the order of the replies."""
 
-    def __init__(self, call: tuple[Credentials, str, float], share: Share) -> None:
-        self.credentials, self.request_id, self.deadline = call
+    def __init__(self, call: _Call, share: Share) -> None:
+        self.credentials, self.request_id, self.deadline, self._metadata = call
         self._claim = share.claim()
 
     def claim(self) -> Claim:
         return self._claim
 
 
-def read_call(context: Context) -> tuple[Credentials, str, float]:
-    """The credentials, the request id and the deadline."""
+def read_call(context: Context) -> _Call:
+    """The credentials, the request id, the deadline and all the headers."""
     credentials, request_id = b"", ""
-    for key, text in context.invocation_metadata() or ():
+    metadata: _Metadata = context.invocation_metadata() or ()
+    for key, text in metadata:
         if key == "authorization":
             credentials = credentials or read_bearer(str(text))
         elif key == "x-request-id":
             request_id = request_id or str(text)
     left = context.time_remaining()
-    return credentials, request_id, math.inf if left is None else time.monotonic() + left
+    return credentials, request_id, math.inf if left is None else time.monotonic() + left, metadata
 
 
 def credentials_of(context: Context) -> Credentials:

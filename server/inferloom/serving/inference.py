@@ -25,6 +25,8 @@ from inferloom.serving.sequences import Transaction
 from inferloom.serving.shares import SMALL_REPLY_BYTES
 from inferloom.serving.text.generation import Generation, GenerationRun
 from inferloom.serving.text.task import TextRun
+from inferloom.serving.timeline import note_tokens
+from inferloom.serving.tracing import start_tracing
 
 _MOST_LOGPROBS_ON_THE_LOOP = 32
 
@@ -35,10 +37,12 @@ class Inference:
         self._access = access
         self._admission = admission
         self._recorder = recorder
+        self._tracer = start_tracing()
 
     async def reply(self, request: InferenceRequest, caller: Caller) -> bytes:
         """For a transport that has its own way to tell of an error."""
-        with Record(self._recorder, request, caller.request_id) as record:
+        record = Record(self._recorder, request, caller.request_id)
+        with self._tracer.follow(record, caller) if self._tracer else record:
             self._access.require_use(caller.credentials)
             if request.is_arriving:
                 await request.receive()
@@ -163,6 +167,7 @@ async def _relay(generation: Generation, request: InferenceRequest, caller: Call
             claim.settle(len(reply))
             record.reply_bytes += len(reply)
             if piece.finish_reason:
+                note_tokens(piece.prompt_tokens, piece.generated_tokens)
                 return reply
             await caller.send_early(reply)
             claim.clear()

@@ -25,6 +25,7 @@ from inferloom.serving.settings import ModelSettings
 from inferloom.serving.text.generation import Generation, GenerationRun
 from inferloom.serving.text.generation_task import GenerationTask
 from inferloom.serving.text.task import Task, TextRun
+from inferloom.serving.timeline import note_brief_run
 from inferloom_client.codec import Payload, check_shape
 from inferloom_client.descriptors import Description
 
@@ -128,7 +129,8 @@ class Model:
         # A brief request takes less time than handing it to a thread and back.
         is_first = self._queue.is_idle and (start := time.monotonic()) < deadline and (not state or state.is_plain)
         if is_first and (results := self.engine.shortcuts.run(feeds, [*outputs, *carried])):
-            self.metrics.record_batch((0.0,), time.monotonic() - start)
+            self.metrics.record_batch((0.0,), (end := time.monotonic()) - start)
+            note_brief_run(start, end)
             if state:
                 state.advance(results)
             return results

@@ -13,6 +13,7 @@ import numpy as np
 from inferloom.backends.base import Shortcut
 from inferloom.runtime import Engine
 from inferloom.serving.metrics import ModelMetrics
+from inferloom.serving.timeline import note_brief_run
 from inferloom_client.codec import Payload
 
 _MOST_KEYS, _LONGEST_KEY_BYTES = 256, 1024
@@ -37,7 +38,7 @@ class Replays:
         if (replay := self._replays.get(key)) is None:
             return None
         shortcut, places, parts = replay
-        start = time.perf_counter()
+        start = time.monotonic()
         if not shortcut.turn.acquire(False):
             return None
         try:
@@ -50,7 +51,8 @@ class Replays:
             return None
         finally:
             shortcut.turn.release()
-        self._metrics.record_batch((0.0,), time.perf_counter() - start)
+        self._metrics.record_batch((0.0,), (end := time.monotonic()) - start)
+        note_brief_run(start, end)
         return reply
 
     def wants(self, key: ReplayKey) -> bool:

@@ -1,7 +1,7 @@
 """What a protocol supplies to the request path: a codec for one request, and what it knows of the caller."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,11 +21,17 @@ Results = Mapping[str, np.ndarray]
 class Caller(ABC):
     """Who sent a request, as its transport tells it."""
 
+    # "grpc" or "http".
+    transport: str
     credentials: Credentials
     # What the log calls a request that has no id of its own.
     request_id: str
     # When the transport cancels the call, on the monotonic clock. Infinite if it never does.
     deadline: float
+
+    @abstractmethod
+    def metadata(self) -> Iterable[tuple[str, str | bytes]]:
+        """The call's headers. Only tracing asks for them."""
 
     @abstractmethod
     def claim(self) -> Claim:
