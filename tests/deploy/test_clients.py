@@ -14,6 +14,7 @@ from inferloom_client import Client
 from tests.chat import tiny as tiny_decoder
 from tests.deploy.outside import DIGITS, MARKS, ROOT, SEVEN, program, run
 from tests.protocol import models
+from tests.server import graphs
 from tests.server.calls import call
 from tests.server_process import HTTP, serve
 from tests.text import tiny
@@ -27,8 +28,11 @@ def server(tmp_path_factory):
     (recurrent / "model.toml").write_text('state = { total = "next_total", product = "next_product" }')
     embedder = tiny.write(recurrent.with_name("embedder"), tiny.encoder())
     decoder = tiny_decoder.write(recurrent.with_name("decoder"))
+    # As old files do, it lists its weight among its inputs.
+    old = graphs.parse("g (float[1, 3] x, float[3] w) => (float[1, 3] y) { y = Add(x, w) }", w=np.ones(3, np.float32))
+    old = models.write(recurrent.with_name("old"), {1: old})
     with serve(
-        DIGITS, recurrent, embedder, decoder, *HTTP, "--allow-folder", DIGITS.parent, "--allow-shared-memory"
+        DIGITS, recurrent, embedder, decoder, old, *HTTP, "--allow-folder", DIGITS.parent, "--allow-shared-memory"
     ) as running:
         yield running
 
@@ -68,6 +72,7 @@ def test_the_openapi_description_is_valid(server):
         "-i grpc -m digits -b 4 --async --streaming",
         "-i grpc -m digits --shared-memory system",
         "-i grpc -m recurrent --async --streaming --sequence-length 5",
+        "-i grpc -m old",
         "-i http -m digits",
         "-i http -m digits -b 4 --async --input-tensor-format json --output-tensor-format json",
         "-i http -m digits --shared-memory system",

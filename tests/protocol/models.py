@@ -59,6 +59,17 @@ sequence_batching { control_input [
 ] }
 """
 
+SIZED = """
+max_batch_size: 4
+sequence_batching { state { input_name: "h" output_name: "next" data_type: TYPE_FP32 dims: [ 3, -1 ] } }
+"""
+
+RAGGED = """
+max_batch_size: 16
+input [ { name: "x" data_type: TYPE_FP32 dims: [ -1 ] allow_ragged_batch: true } ]
+batch_input [ { kind: BATCH_ACCUMULATED_ELEMENT_COUNT target_name: "ends" data_type: TYPE_FP32 source_input: "x" } ]
+"""
+
 
 def recurrent():
     """y is the sum and the product of x so far."""
@@ -95,6 +106,20 @@ def write_repository(root):
     (classifier / "config.pbtxt").write_text(CLASSIFIER, "utf-8-sig", newline="\r\n")
     (classifier / "labels.txt").write_text("ant\nbee\ncaf\u00e9\n", "utf-8-sig", newline="\r\n")
 
+    labelled = write(root / "labelled", {1: graphs.scale(1)}, 'output { name: "y" label_filename: "labels.txt" }')
+    (labelled / "labels.txt").write_text("a\fb\nc\u2028d\x85\n\ne", "utf-8")
+    weighted = """g (float[n, 3] x, float[n] weight, float[3] bias) => (int64[n] label, float[n, 3] p) {
+        column = Unsqueeze(weight, one)
+        scaled = Mul(x, column)
+        p = Add(scaled, bias)
+        label = ArgMax<axis = 1, keepdims = 0>(p)
+    }"""
+    weighted = graphs.parse(weighted, one=np.int64([1]), bias=np.zeros(3, np.float32))
+    write(root / "weighted", {1: weighted})
+    write(root / "weighted_batches", {1: weighted}, "max_batch_size: 8")
+    write(root / "biased", {1: weighted}, 'input { name: "bias" dims: 3 optional: true }')
+    write(root / "narrowed", {"007": graphs.scale(2)}, 'input { name: "x" dims: 1 } parameters { key: "a" value {} }')
+
     scales = {version: graphs.scale(version) for version in (1, 2, 10)}
     write(root / "latest", scales, "")
     write(root / "two", scales, "version_policy: { latest: { num_versions: 2 } }")
@@ -113,10 +138,17 @@ def write_repository(root):
         y = Sum(x, start, end, number)
     }"""
     write(root / "controlled", {1: graphs.parse(controlled)}, CONTROLLED)
+    sized = """g (float[b, 1, w] x, float[b, k, w] h) => (float[b, k, w] y, float[b, k, w] next) {
+        next = Add(h, x)
+        y = Neg(next)
+    }"""
+    write(root / "sized", {1: graphs.parse(sized)}, SIZED)
 
     write(root / "ensemble", {}, 'platform: "ensemble" ensemble_scheduling { step [ { model_name: "dense" } ] }')
     write(root / "damaged", {1: graphs.scale(1)}, "input [ { name: ")
     write(root / "mistyped", {1: graphs.scale(1)}, 'input { name: "x" data_type: TYPE_INT64 dims: -1 }')
     write(root / "misshapen", {1: graphs.scale(1)}, 'max_batch_size: 8 input { name: "x" dims: 5 }')
+    ragged = "g (float[n] x, float[b] ends) => (float[n] y, float[b] z) { y = Neg(x) z = Neg(ends) }"
+    write(root / "ragged", {1: graphs.parse(ragged)}, RAGGED)
     write(root / "prying", {1: graphs.scale(1)}, 'output { name: "y" label_filename: "../classifier/labels.txt" }')
     return root

@@ -36,6 +36,28 @@ def test_the_configuration_is_given_back_and_what_is_ignored_is_logged_once(trit
     )
 
 
+def test_an_input_with_a_default_is_listed_only_if_the_configuration_names_it(triton):
+    """perf_analyzer refuses a model whose two lists differ."""
+    for name, expected in {"weighted": ["x", "weight"], "biased": ["bias", "x", "weight"]}.items():
+        for listed in (triton.get_model_config(name).config.input, triton.get_model_metadata(name).inputs):
+            assert [each.name for each in listed] == expected
+    result = triton.infer("weighted", inputs(x=[[0, 0, 0]], weight=[1], bias=[0, 0, 5]))
+    assert result.as_numpy("p").tolist() == [[0, 0, 5]]
+
+
+@pytest.mark.parametrize("name", ["weighted", "weighted_batches"])
+def test_a_vector_of_rows_may_be_sent_as_a_column(triton, name):
+    for weight in ([1, -1], [[1], [-1]]):
+        assert triton.infer(name, inputs(x=[[1, 5, 2]] * 2, weight=weight)).as_numpy("label").tolist() == [1, 0]
+    with refused("INVALID_ARGUMENT", r"input 'weight' is float32 \[1, 2\]"):
+        triton.infer(name, inputs(x=[[1, 5, 2]] * 2, weight=[[1, -1]]))
+
+
+def test_leading_zeros_and_narrower_dims_are_let_through(triton):
+    assert triton.get_model_metadata("narrowed").inputs[0].shape == [1]
+    assert triton.infer("narrowed", inputs(x=[1, 2]), "7").as_numpy("y").tolist() == [2, 4]
+
+
 def test_reshape(triton):
     assert triton.get_model_metadata("reshaped").inputs[0].shape == [-1, 1]
     assert triton.infer("reshaped", inputs(x=[[1], [2]])).as_numpy("y").tolist() == [[2], [4]]
@@ -48,6 +70,7 @@ def test_reshape(triton):
         ("damaged", "INVALID_ARGUMENT", "config.pbtxt: it is not valid protobuf text: 1:"),
         ("mistyped", "INVALID_ARGUMENT", "input 'x' is TYPE_INT64 in config.pbtxt, but float32"),
         ("misshapen", "INVALID_ARGUMENT", "counting the batch, in config.pbtxt, but float32"),
+        ("ragged", "UNIMPLEMENTED", "config.pbtxt asks for ragged batches, which are not supported"),
         ("prying", "INVALID_ARGUMENT", "is not inside the model's folder"),
     ],
 )

@@ -33,6 +33,13 @@ def test_state_is_hidden_from_clients(triton):
     assert triton.get_model_config("by_settings").config.HasField("sequence_batching")
 
 
+def test_dims_size_the_state_where_the_network_and_the_request_do_not(triton):
+    x = inputs(x=[[[1, 2]], [[3, 4]]])
+    triton.infer("sized", x, sequence_id=1, sequence_start=True)
+    result = triton.infer("sized", x, sequence_id=1, sequence_end=True)
+    assert result.as_numpy("y").tolist() == [[[-2, -4]] * 3, [[-6, -8]] * 3]
+
+
 def test_control_inputs(triton):
     def call(id, **flags):
         return triton.infer("controlled", inputs(x=[0]), sequence_id=id, **flags).as_numpy("y").item()

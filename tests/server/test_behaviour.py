@@ -322,7 +322,7 @@ def test_every_request_is_counted_once_whether_or_not_it_is_replayed(shared_serv
     assert sent == [sent[0], 2 * sent[0], 3 * sent[0]]
     assert metric("request_bytes_total") == 3 * len(message)
     with pytest.raises(RefusedError, match="input 'x'"):
-        ungated.infer("replayed", {"x": [[1]]})
+        ungated.infer("replayed", {"x": [[1, 2]]})
     assert (metric("requests_total", outcome="ok"), metric("requests_total", outcome="invalid_argument")) == (3, 1)
     assert [metric(name) for name in ("request_duration_seconds_count", "batch_size_count", "batch_size_sum")] == [
         3

@@ -5,12 +5,14 @@ State and control inputs are hidden, since the server fills them in. A scalar is
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from inferloom.errors import InvalidArgumentError
+from inferloom.errors import InvalidArgumentError, UnsupportedError
 from inferloom.runtime import Engine, State
+from inferloom.runtime.signature import Signature
 from inferloom.serving import open_tensors
 from inferloom.serving.sequences import SequenceId
 from inferloom.serving.settings import ModelSettings
@@ -37,20 +39,41 @@ class Port:
     shape: Shape
     inner: Shape | None
     optional: bool
+    # Whether [N, 1] stands for its [N], as it does wherever Triton finds by itself that a model batches.
+    takes_column: bool = False
 
     def inward(self, shape: Shape) -> Shape:
+        if self.takes_column and shape[1:] == (1,):
+            return shape[:1]
         return shape if self.inner is None else _translate(shape, self.shape, self.inner)
 
     def outward(self, shape: Shape) -> Shape:
         return shape if self.inner is None else _translate(shape, self.inner, self.shape)
 
 
+class _ConfiguredState(State):
+    """Where the network and the request leave a size of the first zeros open, `dims` gives it."""
+
+    def __init__(self, signature: Signature, dims: Mapping[str, Shape]) -> None:
+        super().__init__(signature)
+        self._dims = dims
+
+    def feeds(self, shapes: Mapping[str, Shape]) -> dict[str, Any]:
+        feeds = super().feeds(shapes)
+        for name in (self._dims.keys() & feeds.keys()) - self.values().keys():
+            dims, zeros = self._dims[name], feeds[name]
+            found = zeros.shape or (1,) * len(dims)
+            shape = [size if size > 1 or given < 0 else given for size, given in zip(found, dims, strict=True)]
+            feeds[name] = np.full(shape, "" if zeros.dtype.hasobject else 0, zeros.dtype)
+        return feeds
+
+
 class Interface:
-    """Raises InvalidArgumentError where the settings do not fit the network."""
+    """Raises InvalidArgumentError or UnsupportedError where the settings do not fit the network."""
 
     def __init__(self, engine: Engine, settings: ModelSettings) -> None:
         triton = settings.triton or TritonConfig(ModelConfig(), (), {}, {})
-        self.config, self.labels = triton.message, triton.labels
+        self.config, self.labels, self._is_ragged = triton.message, triton.labels, triton.is_ragged
         self.sequence_timeout = settings.sequences.sequence_timeout
         policy = self.config.dynamic_batching.default_queue_policy
         self._refuses_late = policy.timeout_action == policy.REJECT
@@ -68,6 +91,7 @@ class Interface:
         self._pairs = {**declared.pairs, **configured, **settings.state}
         self._controls = {each.name: control for each in sequencing.control_input for control in each.control}
         self._initial: dict[str, np.ndarray] = {}
+        self._state_dims: dict[str, Shape] = {}
         self.is_stateful = bool(self._pairs or self._controls)
         with engine.naming_errors():
             self.new_state()
@@ -83,14 +107,27 @@ class Interface:
             self.max_batch_size = self.config.max_batch_size
             if not (self.max_batch_size or self.config.input) and all(map(_has_batch, shown + answered)):
                 self.max_batch_size = _ANY_BATCH
+            # Triton asks less before it takes the first dimension for a batch, and its clients count on that.
+            self.has_rows = self.max_batch_size > 0 or (
+                not self.config.input and all(_has_rows(each) for each in shown + answered if not each.optional)
+            )
             self.inputs = self._ports(inputs, "input", self.config.input) | {
                 each.tensor_name: _plain(each) for each in shown if not _lists(self.config.input, each)
+            }
+            for name, port in self.inputs.items():
+                if self.has_rows and port.shape == inputs[name].user_shape == (UNKNOWN,):
+                    self.inputs[name] = replace(port, takes_column=True)
+            # Clients take every input that they are told of for one to send, and older files list each weight as one.
+            self.listed_inputs = {
+                name: port
+                for name, port in self.inputs.items()
+                if not port.optional or _lists(self.config.input, inputs[name])
             }
             self.outputs = self._ports(outputs, "output", self.config.output) or {
                 each.tensor_name: _plain(each) for each in answered or outputs.values()
             }
             for state in sequencing.state:
-                self._read_initial(state, inputs[state.input_name].data_type, triton.initial_states)
+                self._read_initial(state, inputs[state.input_name], triton.initial_states)
 
     def priority(self, priority: int) -> int:
         """A priority in the queue's terms, where higher goes first and the default is 0."""
@@ -104,7 +141,7 @@ class Interface:
         return seconds if seconds and self._refuses_late else None
 
     def new_state(self) -> State:
-        state = State(self._signature)
+        state = _ConfiguredState(self._signature, self._state_dims)
         for input, output in self._pairs.items():
             state.keep(output, input)
         for input, array in self._initial.items():
@@ -140,6 +177,12 @@ class Interface:
             given = DataType.Name(entry.data_type)
         elif not entry.dims and inner == shape:
             return _plain(tensor)
+        elif self._is_ragged and not _agree(inner, tensor.user_shape):
+            raise UnsupportedError(
+                f"{CONFIG_FILE} asks for ragged batches, which are not supported, since requests of any shapes batch "
+                f"without them; remove it, and send each request as the network takes it, where {kind} {entry.name!r} "
+                f"is {signature(tensor)}"
+            )
         elif not _agree(inner, tensor.user_shape):
             given = f"{list(inner)}{', counting the batch' if batch else ''},"
         elif (shape.count(UNKNOWN), abs(math.prod(shape))) != (inner.count(UNKNOWN), abs(math.prod(inner))):
@@ -150,9 +193,15 @@ class Interface:
             f"{kind} {entry.name!r} is {given} in {CONFIG_FILE}, but {signature(tensor)} in the network"
         )
 
-    def _read_initial(self, state: ModelSequenceBatching.State, dtype: np.dtype, files: Mapping[str, bytes]) -> None:
-        name = state.input_name
+    def _read_initial(
+        self, state: ModelSequenceBatching.State, tensor: TensorDescriptor, files: Mapping[str, bytes]
+    ) -> None:
+        name, dtype = state.input_name, tensor.data_type
         if not state.initial_state:
+            if state.dims and _agree(
+                dims := (UNKNOWN,) * (self.max_batch_size > 0) + (*state.dims,), tensor.user_shape
+            ):
+                self._state_dims[name] = dims
             return
         shape = (1,) * (self.config.max_batch_size > 0) + tuple(state.initial_state[0].dims)
         try:
@@ -181,8 +230,12 @@ def _lists(entries: Sequence[ModelInput], tensor: TensorDescriptor) -> bool:
     return any(entry.name == tensor.tensor_name for entry in entries)
 
 
+def _has_rows(tensor: TensorDescriptor) -> bool:
+    return (tensor.user_shape or ())[:1] == (UNKNOWN,)
+
+
 def _has_batch(tensor: TensorDescriptor) -> bool:
-    return tensor.user_shape is not None and len(tensor.user_shape) > 1 and tensor.user_shape[0] == UNKNOWN
+    return _has_rows(tensor) and len(tensor.user_shape or ()) > 1
 
 
 def _false_and_true(control: _Control) -> Sequence[float]:

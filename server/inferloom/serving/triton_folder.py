@@ -17,6 +17,8 @@ CONFIG_FILE = "config.pbtxt"
 ONNX_PLATFORM, ONNX_BACKEND = "onnxruntime_onnx", "onnxruntime"
 
 _TOKEN = re.compile(r"""#.*|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|[\w.+-]+|\S""")
+_LINE_END = re.compile(r"\r\n?|\n")
+_RAGGED_FIELDS = ("batch_input", "batchInput", "batch_output", "batchOutput", "input.allow_ragged_batch")
 _OPENERS, _CLOSERS = ("{", "<", "["), ("}", ">", "]")
 
 
@@ -29,6 +31,10 @@ class TritonConfig:
     labels: Mapping[str, Sequence[str]]
     initial_states: Mapping[str, bytes]
 
+    @property
+    def is_ragged(self) -> bool:
+        return any(field in _RAGGED_FIELDS for field in self.ignored)
+
 
 def read_config(folder: Path, as_json: str | None = None) -> TritonConfig:
     """The folder's configuration, or one that a client sent in its place. Its errors name neither model nor file."""
@@ -37,7 +43,7 @@ def read_config(folder: Path, as_json: str | None = None) -> TritonConfig:
         kind = message.backend or message.platform
         raise UnsupportedError(f"it is for Triton's {kind!r} back end, and only ONNX models are served")
     labels = {
-        output.name: _read_text(_inside(folder, output.label_filename)).splitlines()
+        output.name: _LINE_END.split(_read_text(_inside(folder, output.label_filename)))
         for output in message.output
         if output.label_filename
     }

@@ -23,8 +23,7 @@ def metadata(model: Model, versions: Iterable[int]) -> messages.ModelMetadataRes
         name=model.name,
         versions=map(str, versions),
         platform=ONNX_PLATFORM,
-        # Clients take every input listed here for one that they must send.
-        inputs=[tensor(port) for port in model.interface.inputs.values() if not port.optional],
+        inputs=map(tensor, model.interface.listed_inputs.values()),
         outputs=map(tensor, model.interface.outputs.values()),
     )
 
@@ -35,7 +34,7 @@ def configuration(model: Model) -> messages.ModelConfig:
     config.CopyFrom(interface.config)
     config.name, config.platform, config.backend = model.name, ONNX_PLATFORM, ONNX_BACKEND
     config.max_batch_size = interface.max_batch_size
-    for entries, ports in ((config.input, interface.inputs), (config.output, interface.outputs)):
+    for entries, ports in ((config.input, interface.listed_inputs), (config.output, interface.outputs)):
         listed = {entry.name: entry for entry in entries}
         for name, port in ports.items():
             entry = listed[name] if name in listed else entries.add(name=name)

@@ -1,12 +1,12 @@
 """Writes a ModelInferResponse. An output's bytes are copied once, into the finished message or into its region."""
 
-import math
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 import numpy as np
 
 from inferloom.errors import InvalidArgumentError, ResourceExhaustedError
+from inferloom.rpc.open.classification import classify
 from inferloom.rpc.open.headers import Output
 from inferloom.rpc.open.regions import Region
 from inferloom.serving import open_tensors
@@ -33,7 +33,7 @@ def lay_out(
             array = array.reshape(port.outward(array.shape))
         try:
             if classes:
-                array = _classify(array, classes, interface.max_batch_size > 0, interface.labels.get(name, ()))
+                array = classify(array, classes, interface, name)
             open_tensors.datatype_of(array.dtype)
             if place:
                 if len(data := open_tensors.to_raw(array)) > place.size:
@@ -87,22 +87,3 @@ def _serialize_tensor(output: Output, dtype: np.dtype, shape: tuple[int, ...]) -
         parameters["shared_memory_offset"].int64_param = output.shared.offset
         parameters["shared_memory_byte_size"].int64_param = output.shared.size
     return reply.SerializeToString()
-
-
-def _classify(array: np.ndarray, count: int, batches: bool, labels: Sequence[str]) -> np.ndarray:
-    """The largest `count` elements, of each row if the model batches, as `value:index` or `value:index:label`."""
-    if array.dtype.hasobject or array.dtype.kind in "bc":
-        raise ValueError("classification needs an output of real numbers")
-    leading = array.shape[: int(batches)]
-    rows = array.reshape(math.prod(leading), math.prod(array.shape[len(leading) :]))
-    is_integer = array.dtype.kind in "iu"
-    # Both keys reverse the order exactly, so ties go to the lower index and NaN comes last.
-    order = np.argsort(~rows if is_integer else -rows.astype(np.float64), kind="stable")[:, :count]
-    texts = [
-        (f"{row[index]}" if is_integer else f"{float(row[index]):.6f}")
-        + f":{index}"
-        + (f":{labels[index]}" if index < len(labels) and labels[index] else "")
-        for row, indices in zip(rows, order.tolist(), strict=True)
-        for index in indices
-    ]
-    return np.array(texts, object).reshape(*leading, order.shape[1])

@@ -17,6 +17,8 @@ from inferloom_client.codec import Payload
 
 # Copying less than this to or from shared memory takes less time than handing the job to a thread.
 _THREADED_BYTES = 512 << 10
+# The same for ranking so many elements, all of which may then be spelled out.
+_THREADED_CLASSES = 2048
 
 
 class OpenRequest(InferenceRequest):
@@ -61,7 +63,7 @@ class OpenRequest(InferenceRequest):
                 except ValueError as error:
                     raise InvalidArgumentError(f"{model.name}: input {name!r}: {error}") from None
             port = interface.inputs.get(name)
-            feeds[name] = array.reshape(port.inward(shape)) if port and port.inner is not None else array
+            feeds[name] = array.reshape(inner) if port and (inner := port.inward(shape)) != shape else array
         self._outputs = header.outputs or [Output(name) for name in interface.outputs]
         names = self.outputs or list(interface.outputs)
         return Run(
@@ -82,6 +84,8 @@ class OpenRequest(InferenceRequest):
         return self._finish(model, [body])
 
     def _is_slow_to_write(self, results: Results) -> bool:
+        if sum([results[each.name].size for each in self._outputs if each.classes]) > _THREADED_CLASSES:
+            return True
         return bool(self._regions) and sum(results[each.name].nbytes for each in self._outputs) > _THREADED_BYTES
 
     @abstractmethod
