@@ -127,7 +127,8 @@ def _reporting_bar(progress: Progress) -> type[Any]:
     """The library reports progress only by driving a tqdm class."""
 
     class Bar(tqdm):
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
+        def __init__(self, *args: Any, name: str | None = None, **kwargs: Any) -> None:
+            """Early releases of the library pass `name`, which only their own subclass takes."""
             super().__init__(*args, **kwargs | {"file": io.StringIO(), "disable": False, "delay": float("inf")})
 
         def update(self, n: float | None = 1) -> None:
