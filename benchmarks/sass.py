@@ -1,4 +1,4 @@
-"""Reads the machine code of the tuned kernels of ResNet-50 and BERT-base in FP16. It needs no GPU.
+"""Reads the machine code of the tuned kernels of the real ResNet-50 and BERT-base in FP16. It needs no GPU.
 
 For each kernel it prints the registers, the blocks that fit on a multiprocessor, the bytes that spill, and the
 instructions of the main loop for each tensor-core one. It fails if any spills.
@@ -14,18 +14,18 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 
-from benchmarks import machine, seeded
+from benchmarks import machine, networks
 from inferloom.backends.cuda import nvrtc
 from inferloom.backends.cuda.backend import CudaBackend
 from inferloom.backends.cuda.kernels import Code, Family, Kernel, Unit, most_shared_bytes
+from inferloom.graph.reader import Source
 from tests.runtime.harness import load_with
 
 _REGISTERS, _MOST_THREADS = 65536, 2048
-# Further layers would have the same kernels.
-_WITHOUT_REPEATS = dict(zip(seeded.NETWORKS, [{"blocks": (2, 2, 2, 2)}, {"depth": 1}], strict=True))
+_NETWORKS = ("resnet50", "bert")
 
 
-def tuned_kernels(name: str, architecture: str, on_warps: bool, only_largest: bool) -> dict[Code, str]:
+def tuned_kernels(model: Source, architecture: str, on_warps: bool, only_largest: bool) -> dict[Code, str]:
     found: dict[Code, str] = {}
 
     class Collecting(CudaBackend):
@@ -38,7 +38,6 @@ def tuned_kernels(name: str, architecture: str, on_warps: bool, only_largest: bo
                 largest = max(codes, key=lambda code: math.prod(tile_of(code)))
                 found.update(dict.fromkeys([largest] if only_largest else codes, kernel.name))
 
-    model = seeded.NETWORKS[name].model(**_WITHOUT_REPEATS[name])
     load_with(model, Collecting, architecture=architecture, precision="fp16")
     return found
 
@@ -92,8 +91,8 @@ def main() -> None:
     architecture = nvrtc.parse_architecture(arguments.arch)
     print("| Network | Step | Tile | Taps | Parts | Registers | Blocks | Spilled | Instructions |\n" + "|---" * 9 + "|")
     spilling = 0
-    for name in seeded.NETWORKS:
-        kernels = tuned_kernels(name, arguments.arch, arguments.warps, arguments.largest)
+    for name in _NETWORKS:
+        kernels = tuned_kernels(networks.path(name), arguments.arch, arguments.warps, arguments.largest)
         with ThreadPoolExecutor(machine.cores()) as threads:
             rows = threads.map(lambda code: cells(code, architecture), kernels)
             for step, row in zip(kernels.values(), rows, strict=True):

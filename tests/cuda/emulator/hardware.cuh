@@ -64,6 +64,7 @@ inline float quick_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float maximum_or_nan(float a, float b) { return b > a || b != b ? b : a; }
 using machine::await_previous_kernel;
 template <class T> T* kept(T* pointer) { return pointer; }
+inline int opaque(int count) { return count; }
 inline unsigned warp_number() { return threadIdx.x / 32; }
 
 template <class T> T& shared_memory() { return *static_cast<T*>(machine::shared_memory(sizeof(T))); }

@@ -90,14 +90,13 @@ template <class Step, int KEYS, int STAGES> struct Attention {
     }
   }
 
-  DEVICE void attend(unsigned stage, word start) {
+  template <class Whole> DEVICE void attend(unsigned stage, word start, Whole whole) {
     const Deep own = Deep{shared.queries}.from(top), others{shared.keys[stage]};
     const Wide values{shared.values[stage]};
     Scores scores = {};
     if constexpr (Step::ON_TENSOR_CORES) multiply_on_tensor_cores(scores, own, others);
     else multiply_plainly<false>(scores, own, others);
-    if (start + KEYS <= keys) mask(scores, start, Known<true>{});
-    else mask(scores, start, Known<false>{});
+    mask(scores, start, whole);
     weigh(scores);
     const auto pair = [&](int j, int half) {
       return Pack<T, 2>{{narrow<T>(scores[0][j][2 * half]), narrow<T>(scores[0][j][2 * half + 1])}};
@@ -124,15 +123,22 @@ template <class Step, int KEYS, int STAGES> struct Attention {
       fetch_keys(0, first_key);
     }
     unsigned stage = 0;
-    _Pragma("unroll 1") for (word start = first_key; start < keys; start += KEYS, stage = (stage + 1) % STAGES) {
+    word start = first_key;
+    _Pragma("unroll 1") for (; start + KEYS <= keys; start += KEYS, stage = (stage + 1) % STAGES) {
       await_copies<0>();
       __syncthreads();
       if (STAGES == 2 && start + KEYS < keys) fetch_keys(1 - stage, start + KEYS);
-      if (first + top < queries) attend(stage, start);
+      if (first + top < queries) attend(stage, start, Known<true>{});
       if (STAGES == 1 && start + KEYS < keys) {
         __syncthreads();
         fetch_keys(0, start + KEYS);
       }
+    }
+    // A partial block needs an address for each score's mask, and the loop is spared those registers.
+    if (start < keys) {
+      await_copies<0>();
+      __syncthreads();
+      if (first + top < queries) attend(stage, start, Known<false>{});
     }
     UNROLLED for (int half = 0; half < 2; half++) {
       float total = totals[half] + exchange(totals[half], 1);

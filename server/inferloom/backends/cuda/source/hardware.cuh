@@ -103,6 +103,16 @@ template <class T> DEVICE T* kept(T* pointer) {
 // Tells the compiler that a whole warp has this value, which then needs no register in each thread.
 DEVICE unsigned warp_number() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
+// A loop's first count, from a whole warp. For Turing the assembler unrolls a loop of a few known turns though it is
+// told not to, and then spills.
+DEVICE int opaque(int count) {
+#if __CUDA_ARCH__ >= 800
+  return count;
+#else
+  return __shfl_sync(~0u, count, 0);
+#endif
+}
+
 // The block's shared memory, whose size is given at the launch.
 template <class T> DEVICE T& shared_memory() {
   extern __shared__ __align__(1024) unsigned char bytes[];

@@ -174,7 +174,7 @@ struct Product {
     constexpr int TURNS = Step::PARTS / TEAMS;
     Sums totals = {};
     unsigned stage = 0, free_stage = AHEAD;
-    Index number = AHEAD;
+    Index number = opaque(AHEAD);
     _Pragma("unroll 1") for (int turn = 1; turn <= TURNS; turn++) {
       Sums sums = {};
       _Pragma("unroll 1") for (; number < slabs / TURNS * turn + AHEAD; number++) {
