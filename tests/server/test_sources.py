@@ -90,7 +90,7 @@ def test_hub_addresses(sourced, address, expected):
         ("hf://org/plain@absent", "NOT_FOUND", "no such revision"),
         ("hf://org/plain/absent.onnx", "NOT_FOUND", "no file absent.onnx"),
         ("hf://org", "INVALID_ARGUMENT", "hf://org/repo"),
-        ("s3://bucket/model.onnx", "INVALID_ARGUMENT", "hf://org/repo"),
+        ("ftp://host/model.onnx", "INVALID_ARGUMENT", "hf://org/repo"),
     ],
 )
 def test_hub_addresses_that_lead_nowhere(sourced, address, code, phrase):

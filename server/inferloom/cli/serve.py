@@ -10,6 +10,7 @@ from inferloom.cli import flags, logs
 from inferloom.cli.flags import ADMIN_TOKEN_VARIABLE, TOKEN_VARIABLE, flag, read_token, size_flag
 from inferloom.errors import InvalidArgumentError, NotFoundError
 from inferloom.serving import memory, sources
+from inferloom.serving.buckets import BucketPath
 from inferloom.serving.text.settings import TextSettings
 from inferloom_client.codec import MAX_MESSAGE_BYTES
 
@@ -120,6 +121,10 @@ class Permissions:
         flag("--allow-folder", "A folder whose files clients may load, besides those served. Repeatable."),
     ] = None
     allow_hub: Annotated[bool, flag("--allow-hub", "Let clients load hf:// sources.")] = False
+    allow_bucket: Annotated[
+        list[str] | None,
+        flag("--allow-bucket", "A bucket or prefix from which clients may load, such as s3://bucket/team. Repeatable."),
+    ] = None
     allow_shared_memory: Annotated[
         bool, flag("--allow-shared-memory", "Let clients on this host pass tensors through /dev/shm.")
     ] = False
@@ -212,7 +217,8 @@ def serve(
         typer.Argument(
             metavar="[SOURCE]...",
             envvar="INFERLOOM_SOURCES",
-            help="An ONNX file, a folder of models, hf://org/repo[@revision][/file.onnx], or NAME=SOURCE.",
+            help="An ONNX file or a folder of models, here or at s3://, gs:// or az://; "
+            "hf://org/repo[@revision][/file.onnx]; or NAME=SOURCE.",
         ),
     ] = None,
     *,
@@ -245,6 +251,7 @@ def serve(
         if not folder.is_dir():
             raise NotFoundError(f"--allow-folder {folder}: there is no such folder")
         folders.append(folder)
+    buckets = tuple(map(BucketPath.parse, allowed.allow_bucket or ()))
     token = read_token(allowed.token_file, TOKEN_VARIABLE)
     admin_token = read_token(allowed.admin_token_file, ADMIN_TOKEN_VARIABLE)
 
@@ -297,7 +304,9 @@ def serve(
         connections=ConnectionLimits(**asdict(connections)),
         http=http,
         metrics_port=listening.metrics_port,
-        access=Access(is_local, token, admin_token, tuple(folders), allowed.allow_hub, allowed.allow_shared_memory),
+        access=Access(
+            is_local, token, admin_token, tuple(folders), allowed.allow_hub, allowed.allow_shared_memory, buckets
+        ),
         models=ModelSettings(
             options, BatchLimits(**asdict(batching)), SequenceLimits(**asdict(sequencing)), TextSettings(**asdict(text))
         ),

@@ -1,8 +1,8 @@
 """Who may do what.
 
 *Use* is open unless a token is set. *Manage* needs the admin token; it is open only on loopback or a Unix socket with
-no token of either kind set. Whatever the scope, a client may name only the folders, the hub and the shared memory that
-the operator allowed.
+no token of either kind set. Whatever the scope, a client may name only the folders, the buckets, the hub and the shared
+memory that the operator allowed.
 """
 
 import hmac
@@ -12,8 +12,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from inferloom.errors import FailedPreconditionError, PermissionDeniedError, UnauthenticatedError
+from inferloom.serving.buckets import BucketPath
 from inferloom.serving.model import Model
-from inferloom.serving.sources import HubFile
+from inferloom.serving.sources import HubFile, Location
 
 Credentials = bytes
 """The token that a caller presents. Empty if it presents none."""
@@ -29,6 +30,7 @@ class Access:
     folders: tuple[Path, ...] = ()
     hub: bool = False
     shared_memory: bool = False
+    buckets: tuple[BucketPath, ...] = ()
 
     @property
     def manage_is_open(self) -> bool:
@@ -71,12 +73,19 @@ class Access:
         if not (self.shared_memory and self.may_manage(credentials)):
             raise FailedPreconditionError("shared memory needs --allow-shared-memory and the manage scope")
 
-    def require_location(self, name: str, location: Path | HubFile) -> None:
+    def require_location(self, name: str, location: Location) -> None:
         """Refuses alike whether or not the file exists, so that a client learns nothing of the rest of the disk."""
         if isinstance(location, HubFile):
             if not self.hub:
                 raise PermissionDeniedError(
                     f"{name}: this server does not download for clients; start it with --allow-hub, or upload the file"
+                )
+            return
+        if isinstance(location, BucketPath):
+            if not any(map(location.is_relative_to, self.buckets)):
+                raise PermissionDeniedError(
+                    f"{name}: {location} is outside the buckets and prefixes that clients may name; "
+                    "start the server with --allow-bucket, or upload the file"
                 )
             return
         # A file's external data is read from the folder it is named in, even if the file itself is a link.

@@ -6,22 +6,26 @@ once two looks in a row find them the same, so a copy that is under way is left 
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from pathlib import Path
+from typing import Any, cast
 
-from inferloom.errors import Error, InvalidArgumentError, NotFoundError
+from inferloom.errors import Error, InvalidArgumentError, NotFoundError, UnavailableError
+from inferloom.serving import downloads
+from inferloom.serving.buckets import BucketPath
 from inferloom.serving.changes import Change
 from inferloom.serving.loading import Files, unreported
 from inferloom.serving.repository import Repository, log_failure
-from inferloom.serving.sources import Place, Progress, Source, find_versions, gather, home_of, number
-from inferloom.serving.stamps import Stamp, stamp
+from inferloom.serving.sources import HubFile, Location, Place, Progress, Source, find_versions, gather, home_of, number
+from inferloom.serving.stamps import stamp
 from inferloom.serving.triton_folder import parse_json
 
 _log = logging.getLogger(__name__)
 
 # A hub's model has no stamp, and is not watched.
-_Look = dict[Source, Stamp | None]
+_Look = dict[Source, Hashable | None]
+
+_LOOKS_BEFORE_A_RETRY = 15
 
 
 class Catalogue:
@@ -31,7 +35,9 @@ class Catalogue:
         self._handled: _Look = {}
         self._starting: dict[Source, Change] = {}
         # Files that were loaded since the last look. They are not new to it, even if they have been unloaded again.
-        self._loaded: list[tuple[str, int, Path, Stamp]] = []
+        self._loaded: list[tuple[str, int, Location, Hashable]] = []
+        # Downloads that broke off, each with the number of looks until it is tried again.
+        self._retries: dict[Source, int] = {}
 
     async def accept(self) -> None:
         """Call it before the server listens, so that whatever a client changes during the start comes later."""
@@ -53,7 +59,7 @@ class Catalogue:
             except Exception as error:
                 if source.location in named:
                     raise
-                log_failure(source.name, number(source), error)
+                self._note_failure(source, error)
                 failures.append(error)
         if failures and len(failures) == len(self._handled) and not watching:
             raise failures[0]
@@ -72,6 +78,7 @@ class Catalogue:
                     if str(error) != complaint:
                         _log.warning("Cannot look for changed models: %s", complaint := str(error))
                     continue
+                self._count_down_retries()
                 for changes in self._accept_changed(previous, current):
                     loads.create_task(self._load(changes))
                 del self._loaded[:noted]
@@ -94,9 +101,9 @@ class Catalogue:
 
     async def _find(self, name: str, config: str | None) -> list[Source]:
         found = [source for source in await self.sources() if source.name == name]
-        if found and config is not None and found[0].version is not None and isinstance(found[0].location, Path):
+        if found and config is not None and found[0].version is not None:
             try:
-                versions = find_versions(home_of(found[0].location), parse_json(config)[0])
+                versions = find_versions(home_of(cast(Any, found[0].location)), parse_json(config)[0])
             except InvalidArgumentError as error:
                 raise InvalidArgumentError(f"{name}: the config parameter: {error}") from None
             found = [replace(source, name=name) for source in versions]
@@ -107,14 +114,25 @@ class Catalogue:
     def _look(self) -> _Look:
         """Higher versions first, so that no request is answered by a lower one while the rest load."""
         sources = sorted(gather(self._places), key=lambda source: (source.name, -number(source)))
-        return {source: stamp(source.location) if isinstance(source.location, Path) else None for source in sources}
+        return {source: _stamp(source.location) for source in sources}
 
     def _note(self, name: str, version: int, files: Files) -> None:
-        self._loaded.append((name, version, files.path, files.stamp))
+        self._loaded.append((name, version, files.origin, (files.download or files).stamp))
+
+    def _note_failure(self, source: Source, error: Exception) -> None:
+        log_failure(source.name, number(source), error)
+        if isinstance(source.location, BucketPath) and isinstance(error, UnavailableError):
+            self._retries[source] = _LOOKS_BEFORE_A_RETRY
+
+    def _count_down_retries(self) -> None:
+        for source, looks in self._retries.items():
+            if looks == 1 and source in self._handled:
+                self._handled[source] = None
+        self._retries = {source: looks - 1 for source, looks in self._retries.items() if looks > 1}
 
     def _is_served(self, source: Source) -> bool:
         entry = self._repository.entry(source.name, number(source))
-        return entry is not None and entry.files.path == source.location
+        return entry is not None and entry.files.origin == source.location
 
     def _accept_changed(self, previous: _Look, current: _Look) -> list[dict[Source, Change]]:
         """The files that have changed and settled, grouped by name."""
@@ -126,6 +144,7 @@ class Catalogue:
                 self._handled[source] = state
             elif state == previous.get(source):
                 self._handled[source] = state
+                self._retries.pop(source, None)
                 changed.setdefault(source.name, {})[source] = self._repository.accept(source.name, [number(source)])
         return list(changed.values())
 
@@ -136,9 +155,15 @@ class Catalogue:
                 with change:
                     await self._repository.load(change, replace(source, version=number(source)), unreported)
             except Exception as error:
-                log_failure(source.name, number(source), error)
+                self._note_failure(source, error)
 
     def _unload(self, source: Source) -> None:
         del self._handled[source]
         if self._is_served(source):
             self._repository.unload(source.name, number(source))
+
+
+def _stamp(location: Location) -> Hashable | None:
+    if isinstance(location, HubFile):
+        return None
+    return downloads.stamp(location) if isinstance(location, BucketPath) else stamp(location)

@@ -5,13 +5,17 @@ import logging
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from inferloom.errors import CancelledError, DeviceError, Error, UnavailableError
 from inferloom.runtime import Engine
+from inferloom.serving.buckets import BucketPath
+from inferloom.serving.downloads import Download
 from inferloom.serving.interface import Interface
 from inferloom.serving.samples import make_inputs
 from inferloom.serving.settings import ModelSettings, read_settings
@@ -36,6 +40,12 @@ class Files(NamedTuple):
     # What a client added to its settings, which holds for every later load too.
     given: Mapping[str, Any]
     config: str | None
+    # Keeps the files on the disk, if they came from a bucket.
+    download: Download | None = None
+
+    @property
+    def origin(self) -> Path | BucketPath:
+        return self.download.origin if self.download else self.path
 
 
 class Built(NamedTuple):
@@ -49,24 +59,20 @@ class Loader:
     def __init__(self, defaults: ModelSettings) -> None:
         self.defaults = defaults
         self._threads = ThreadPoolExecutor(_CONCURRENT_LOADS, thread_name_prefix="inferloom-load")
+        self._downloads: WeakValueDictionary[Path, Download] = WeakValueDictionary()
 
     async def stamp(self, path: Path) -> Stamp:
         return await asyncio.to_thread(stamp, path)
 
     async def fetch(self, source: Source, progress: Progress) -> Files:
         def fetch(report: Progress) -> Files:
-            path = source.location
-            if isinstance(path, HubFile):
-                from inferloom.serving import hub  # slow to import, and most servers never need it
-
-                path = hub.fetch(source.name, path, report)
-            return Files(
-                path,
-                stamp(path),
-                read_settings(source.name, path, self.defaults, source.settings, source.config),
-                source.settings,
-                source.config,
-            )
+            # An evicted model comes back by its path. If the cache has been deleted meanwhile, it is downloaded again.
+            earlier = self._downloads.get(source.location) if isinstance(source.location, Path) else None
+            wanted = replace(source, location=earlier.origin) if earlier and not earlier.path.exists() else source
+            files = fetch_files(wanted, self.defaults, report)
+            if files.download:
+                self._downloads[files.path] = files.download
+            return files._replace(download=files.download or earlier)
 
         return await self._run(fetch, progress)
 
@@ -134,6 +140,20 @@ class Loader:
             return await loop.run_in_executor(self._threads, work, report)
         finally:
             abandoned.set()
+
+
+def fetch_files(source: Source, defaults: ModelSettings, progress: Progress) -> Files:
+    """Blocks."""
+    path, download = source.location, None
+    if isinstance(path, HubFile):
+        from inferloom.serving import hub  # slow to import, and most servers never need it
+
+        path = hub.fetch(source.name, path, progress)
+    elif isinstance(path, BucketPath):
+        download = Download(source.name, path, defaults.options.cache_folder, progress, source.config is not None)
+        path = download.path
+    stamped, settings = stamp(path), read_settings(source.name, path, defaults, source.settings, source.config)
+    return Files(path, stamped, settings, source.settings, source.config, download)
 
 
 def unreported(stage: str, done: int, total: int) -> None:
