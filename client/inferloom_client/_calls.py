@@ -67,7 +67,7 @@ class Calls:
         """Serve `source` as `model`, and describe it.
 
         A `pathlib.Path` is uploaded, with its external data and text files. A `str` is resolved by the server: a path
-        there, or `hf://org/repo`. `version` defaults to replacing the highest. `progress` is called with
+        there, `hf://org/repo` or `s3://bucket/path`. `version` defaults to replacing the highest. `progress` gets
         (stage, done, total). The rest are as for `inferloom.load`, and `weights` is a checkpoint's path on the server.
         """
         try:

@@ -16,7 +16,7 @@ from inferloom.serving.downloads import Download, stamp
 from inferloom.serving.loading import unreported
 from inferloom_client import Client
 from tests.server import graphs
-from tests.server.calls import eventually, factor, names, refused
+from tests.server.calls import command, eventually, factor, names, refused
 from tests.server.mock_bucket import mock_bucket
 from tests.server_process import serve
 
@@ -227,3 +227,11 @@ def test_the_cache_need_not_be_writable(store, download, tmp_path):
     (tmp_path / "cache").touch()
     held = download("anywhere.onnx")
     assert held.path.read_bytes() == scale(1)
+
+
+@pytest.mark.slow
+def test_the_commands_take_a_bucket(watching, client, store):
+    store.objects["allowed/typed.onnx"] = scale(9)
+    assert command("load", "s3://bucket/allowed/typed.onnx", "--server", watching.address, env=store.environment).stdout
+    assert factor(client, "typed") == 9
+    assert "Built typed" in command("build", "s3://bucket/allowed/typed.onnx", env=store.environment).stdout

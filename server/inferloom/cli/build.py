@@ -15,7 +15,7 @@ from inferloom.serving import sources
 
 def build(
     source: Annotated[
-        str, typer.Argument(metavar="SOURCE", help="An ONNX file, a folder of models, or hf://org/repo[/file.onnx].")
+        str, typer.Argument(metavar="SOURCE", help="An ONNX file, a folder of models, or a hub or bucket address.")
     ],
     backends: flags.Backends = "auto",
     arch: Annotated[
@@ -32,9 +32,9 @@ def build(
 
     from inferloom.plugins import registry
     from inferloom.runtime import Engine, Options
-    from inferloom.serving import hub
     from inferloom.serving.batching import BatchLimits
-    from inferloom.serving.settings import ModelSettings, read_settings
+    from inferloom.serving.loading import fetch_files
+    from inferloom.serving.settings import ModelSettings
 
     registry.import_plugins(*plugin or ())
     options = Options(
@@ -47,10 +47,8 @@ def build(
     defaults, steps = ModelSettings(options, BatchLimits(1, 0, 1)), []
     with terminal.show_progress(terminal.console(stderr=True)) as progress_of:
         for model in found:
-            file, progress = model.location, progress_of(model.name)
-            file = hub.fetch(model.name, file, progress) if isinstance(file, sources.HubFile) else file
-            chosen = read_settings(model.name, file, defaults).options
-            steps += [(model, step) for step in Engine(file, chosen, model.name, progress).steps]
+            files = fetch_files(model, defaults, progress := progress_of(model.name))
+            steps += [(model, step) for step in Engine(files.path, files.settings.options, model.name, progress).steps]
 
     if as_json:
         listed = [{"model": model.name, "version": model.version} | asdict(step) for model, step in steps]

@@ -18,7 +18,7 @@ def load(
         list[str],
         typer.Argument(
             metavar="SOURCE...",
-            help="An ONNX file or folder of models to upload, hf://org/repo[@revision][/file.onnx], or NAME=SOURCE.",
+            help="An ONNX file or folder of models to upload, a hub or bucket address, or NAME=SOURCE.",
         ),
     ],
     on_server: Annotated[bool, flags.flag("--on-server", "Paths are the server's own, so upload nothing.")] = False,
@@ -120,7 +120,7 @@ def _plan(text: str, on_server: bool, version: int | None) -> list[tuple[str, in
     """The (name, version, source) of each call to `Client.load` that one argument stands for."""
     name, place = sources.split_name(text)
     location = sources.locate(place)
-    if on_server or isinstance(location, sources.HubFile):
+    if on_server or not isinstance(location, Path):
         return [(name or sources.default_name(location), version, place)]
     if not location.exists():
         raise NotFoundError(f"there is no file or folder {location}; for a path on the server, add --on-server")
