@@ -12,7 +12,7 @@ from inferloom.backends.cache import KernelCache
 from inferloom.backends.cpu.abi import SCRATCH_BYTES
 from inferloom.backends.cpu.compiler import Library, cached_object
 from inferloom.backends.cpu.memory import address_of, reserve
-from inferloom.backends.cpu.runner import SHUT, Own, Shared, runner_source
+from inferloom.backends.cpu.runner import APART, MOST_GROUPS, SHUT, Group, Own, Shared, runner_source
 from inferloom.backends.cpu.target import host
 from inferloom.cgroup import usable_cores
 
@@ -23,10 +23,12 @@ _RunBriefly = ctypes.PYFUNCTYPE(None)
 
 
 class Pool:
-    def __init__(self, cache: KernelCache) -> None:
+    """Runs share as many of its `size` cores as the widest of them has asked for."""
+
+    def __init__(self, cache: KernelCache, size: int) -> None:
         target = host()
         assert target is not None
-        self.size = usable_cores()
+        self.size = size
         self._library = Library([cached_object(runner_source(target), target, cache)], target)
         self._run, self._serve = _Run(self._library.address("run")), self._library.address("serve")
         self._run_briefly = _RunBriefly(self._library.address("run"))
@@ -42,7 +44,6 @@ class Pool:
         if threads > self._started:
             self._start(threads)
         words = (ctypes.c_int64 * (3 * len(tables) + 1))(*tables)
-        threads = min(threads, self._started)
         self._run(self._address, steps, step_count, ctypes.addressof(words), len(tables), threads, scratch)
 
     def prepare(self, steps: int, step_count: int, table: int, scratch: int) -> Callable[[], None]:
@@ -53,7 +54,11 @@ class Pool:
 
     def _start_afresh(self) -> None:
         self._words = reserve(8 * (Shared.END + self.size * Own.END)).view(np.int64)
-        self._words[Shared.GATE] = SHUT
+        group_words = Group.END + self.size * APART
+        self._groups = reserve(8 * MOST_GROUPS * group_words).view(np.int64).reshape(MOST_GROUPS, group_words)
+        self._groups[: self.size, Group.GATE] = SHUT
+        self._words[[Shared.CORES, Shared.GROUPS]] = 1, address_of(self._groups)
+        self._words[Shared.GROUP_WORDS] = group_words
         self._address = address_of(self._words)
         self._scratch: list[np.ndarray] = []
         self._started = 1
@@ -64,7 +69,7 @@ class Pool:
             while self._started < min(threads, self.size):
                 self._scratch.append(reserve(SCRATCH_BYTES))
                 own = self._words[Shared.END + self._started * Own.END :]
-                own[[Own.POOL, Own.NUMBER, Own.SCRATCH]] = self._address, self._started, address_of(self._scratch[-1])
+                own[[Own.POOL, Own.SCRATCH]] = self._address, address_of(self._scratch[-1])
                 thread = ctypes.c_ulong()
                 entry, argument = ctypes.c_void_p(self._serve), ctypes.c_void_p(address_of(own))
                 if _libc.pthread_create(ctypes.byref(thread), None, entry, argument):
@@ -72,7 +77,7 @@ class Pool:
                     self.size = self._started
                     return
                 _libc.pthread_setname_np(thread, b"inferloom-cpu")
-                self._started += 1
+                self._words[Shared.CORES] = self._started = self._started + 1
 
 
 _pools: list[Pool] = []
@@ -82,5 +87,5 @@ _creating = threading.Lock()
 def the_pool(cache: KernelCache) -> Pool:
     with _creating:
         if not _pools:
-            _pools.append(Pool(cache))
+            _pools.append(Pool(cache, usable_cores()))
         return _pools[0]

@@ -7,11 +7,20 @@ got in, so one that is asleep or has lost its core holds nothing up.
 Each request has its own next step, which a jump may change. The earliest of them is run, for the requests that are at
 it, so those that branch apart meet again.
 
-Runs take turns at the pool in the order of their arrival. A long one goes to the back of the queue between steps.
+Runs hold groups of cores side by side. Before each shared step, a run takes its even share of the row of cores, by its
+rank among the groups that are held. The leader stands in for the first core of its share, whose worker sleeps.
+
+    one run       L w w w w w w w
+    three runs    L w|L w w|L w w
+
+While shares change, two leaders may call one worker. It joins one of them, and the other's tasks are taken by the rest.
+
+There is at most one group to a core. Further runs wait in the order of their arrival, and a long one then goes to the
+back of the queue between steps.
 """
 
 import enum
-from collections.abc import Callable
+from typing import NamedTuple
 
 from inferloom.backends.cpu.abi import Job, Row
 from inferloom.backends.cpu.builder import I32, I64, POINTER, Function, Module, Value
@@ -21,6 +30,8 @@ from inferloom.backends.lowering.stage import CANCELLED, Header
 # Words that different threads write lie in different pairs of cache lines.
 APART = 16
 SHUT = 1 << 62
+# One for each bit of a word.
+MOST_GROUPS = 64
 # In units of work: the least that is worth a task, and the most that a run does while another waits.
 _TASK_WORK, _TURN_WORK = 300_000, 200_000_000
 # What the least of steps counts as, so that a loop of them gives way too.
@@ -35,25 +46,46 @@ _WAIT, _WAKE = 128, 129
 class Shared(enum.IntEnum):
     """The words of the pool. Each worker's follow them."""
 
-    GATE = 0
-    KERNEL = APART
-    JOB = APART + 1
-    TASKS = APART + 2
+    CORES = 0
+    # Where the first group is, and the words from one to the next.
+    GROUPS = 1
+    GROUP_WORDS = 2
+    # A bit for each group that a run holds.
+    HELD = APART
     NEXT_TICKET = 2 * APART
-    SERVING = 2 * APART + 1
+    ENDED_TURNS = 2 * APART + 1
     END = 3 * APART
 
 
 class Own(enum.IntEnum):
-    """The words of one worker. The leader is worker 0."""
+    """The words of one core's worker. Core 0 has none, since a leader always stands in for it."""
 
     SIGNAL = 0
     IS_ASLEEP = 1
     POOL = 2
-    NUMBER = 3
-    SCRATCH = 4
-    NEXT_TASK = APART
+    SCRATCH = 3
+    # The group that called it last, its place in that group, and the groups that were held then.
+    GROUP = 4
+    PLACE = 5
+    HELD = 6
+    END = APART
+
+
+class Group(enum.IntEnum):
+    """The words of one group. The next task of each place in it follows them, APART from the next."""
+
+    GATE = 0
+    KERNEL = APART
+    JOB = APART + 1
+    TASKS = APART + 2
     END = 2 * APART
+
+
+class _Share(NamedTuple):
+    group: Value
+    held: Value
+    first_core: Value
+    cores: Value
 
 
 def runner_source(target: Target) -> str:
@@ -70,18 +102,18 @@ def runner_source(target: Target) -> str:
     return str(module)
 
 
-def _own(pool: Value, worker: Value) -> Value:
-    return pool.at(worker * Own.END + Shared.END)
+def _next_task(group: Value, place: Value) -> Value:
+    return group.at(place * APART + Group.END)
 
 
-def _work(code: Function, pool: Value, worker: Value, scratch: Value) -> None:
-    kernel, job = pool.at(Shared.KERNEL).load(POINTER), pool.at(Shared.JOB).load(POINTER)
-    tasks, workers = pool.at(Shared.TASKS).load(), job.at(Job.WORKERS).load()
-    with code.when(worker < workers):
+def _work(code: Function, group: Value, place: Value, scratch: Value) -> None:
+    kernel, job = group.at(Group.KERNEL).load(POINTER), group.at(Group.JOB).load(POINTER)
+    tasks, workers = group.at(Group.TASKS).load(), job.at(Job.WORKERS).load()
+    with code.when(place < workers):
         scratch.store(-1)
         for turn in code.range(0, workers):
-            owner = (worker + turn) % workers
-            counter, end = _own(pool, owner).at(Own.NEXT_TASK), tasks * (owner + 1) // workers
+            owner = (place + turn) % workers
+            counter, end = _next_task(group, owner), tasks * (owner + 1) // workers
             with code.loop() as loop:
                 loop.leave_unless(counter.atomic_load() < end)
                 loop.leave_unless((task := counter.atomic("add", 1)) < end)
@@ -91,22 +123,24 @@ def _work(code: Function, pool: Value, worker: Value, scratch: Value) -> None:
 def _serve(code: Function, work: Function, target: Target) -> None:
     (own,) = code.parameters
     pool, signal = own.at(Own.POOL).load(POINTER), own.at(Own.SIGNAL)
-    seen = code.variable(0, I32)
+    seen, held = code.variable(0, I32), code.variable(-1)
     with code.loop():
         spins = code.variable(0)
         with code.loop() as waiting:
             waiting.leave_unless(signal.atomic_load(I32).equals(seen.value))
             _pause(code, target)
             spins.value += 1
-            is_idle = pool.at(Shared.NEXT_TICKET).atomic_load(I32).equals(pool.at(Shared.SERVING).atomic_load(I32))
-            with code.when(spins.value > code.select(is_idle, _SPINS_AFTER_RUN, _SPINS_IN_RUN)):
+            # Once a run has come or gone, this core may be a leader's.
+            is_wanted = pool.at(Shared.HELD).atomic_load().equals(held.value)
+            with code.when(spins.value > code.select(is_wanted, _SPINS_IN_RUN, _SPINS_AFTER_RUN)):
                 own.at(Own.IS_ASLEEP).atomic("xchg", 1)
                 _futex(code, target, signal, _WAIT, seen.value.to(I64))
                 own.at(Own.IS_ASLEEP).atomic("xchg", 0)
         seen.value = signal.atomic_load(I32)
-        with code.when(pool.at(Shared.GATE).atomic("add", 1) < SHUT):
-            code.call(work, None, pool, own.at(Own.NUMBER).load(), own.at(Own.SCRATCH).load(POINTER))
-        pool.at(Shared.GATE).atomic("add", -1)
+        group, held.value = own.at(Own.GROUP).atomic_load(POINTER), own.at(Own.HELD).atomic_load()
+        with code.when(group.at(Group.GATE).atomic("add", 1) < SHUT):
+            code.call(work, None, group, own.at(Own.PLACE).atomic_load(), own.at(Own.SCRATCH).load(POINTER))
+        group.at(Group.GATE).atomic("add", -1)
 
 
 def _run(code: Function, work: Function, target: Target) -> None:
@@ -114,39 +148,43 @@ def _run(code: Function, work: Function, target: Target) -> None:
     job, running, starts = code.reserve(I64, len(Job)), tables.at(count), tables.at(count * 2)
     job.at(Job.TABLES).store(running)
     job.at(Job.STARTS).store(starts)
-    # The work done in this turn at the pool, or -1 without one.
-    spent = code.variable(-1)
+    # The number of the group that it holds, or -1, and the work done since it took that.
+    number, spent = code.variable(-1), code.variable(0)
 
     def end_turn() -> None:
-        serving = pool.at(Shared.SERVING).atomic("add", 1, I32) + 1
-        with code.when(~pool.at(Shared.NEXT_TICKET).atomic_load(I32).equals(serving)):
-            _futex(code, target, pool.at(Shared.SERVING), _WAKE, 2**31 - 1)
-        spent.value = -1
+        pool.at(Shared.HELD).atomic("and", ~(code.value(1) << number.value))
+        ended = pool.at(Shared.ENDED_TURNS).atomic("add", 1, I32) + 1
+        with code.when(~pool.at(Shared.NEXT_TICKET).atomic_load(I32).equals(ended)):
+            _futex(code, target, pool.at(Shared.ENDED_TURNS), _WAKE, 2**31 - 1)
+        number.value = -1
 
     with code.loop() as stepping:
         stepping.leave_unless((step := _earliest(code, tables, count, step_count)) < step_count)
         kernel, row = steps.at(step * 2).load(POINTER), steps.at(step * 2 + 1).load()
         units, effort = _gather(code, job, tables, count, step, row)
         with code.when(units > 0):
-            tasks = code.select(threads > 1, code.minimum(effort // _TASK_WORK, threads * _TASKS_PER_WORKER), 1)
-            with code.when(tasks <= 1):
+            workers, most_tasks = code.variable(1), effort // _TASK_WORK
+            with code.when((threads > 1) & (most_tasks > 1)):
+                with code.when(number.value < 0):
+                    number.value, spent.value = _await_group(code, target, pool), 0
+                share = _share(code, pool, number.value)
+                workers.value = code.minimum(code.minimum(share.cores, threads), most_tasks)
+                with code.when(workers.value > 1):
+                    tasks = code.minimum(most_tasks, workers.value * _TASKS_PER_WORKER)
+                    job.at(Job.WORKERS).store(workers.value)
+                    _open(code, target, pool, share, kernel, job, tasks - tasks % workers.value)
+                    code.call(work, None, share.group, 0, scratch)
+                    _shut(code, target, share.group)
+            with code.when(workers.value <= 1):
                 job.at(Job.WORKERS).store(1)
                 scratch.store(-1)
                 code.call(kernel, None, job, 0, 1, scratch)
-                with code.when(spent.value >= 0):
-                    spent.value += effort + _STEP_WORK
-            with code.when(tasks > 1):
-                with code.when(spent.value < 0):
-                    _await_turn(code, target, pool)
-                    spent.value = 0
-                _lead(code, target, pool, kernel, job, tasks, threads, lambda: code.call(work, None, pool, 0, scratch))
-                spent.value += effort
-        with code.when(spent.value > _TURN_WORK):
-            queue = pool.at(Shared.NEXT_TICKET).atomic_load(I32) - pool.at(Shared.SERVING).atomic_load(I32)
-            spent.value = _TURN_WORK + 1
-            with code.when(~queue.equals(1)):
+            spent.value = code.minimum(spent.value + effort + _STEP_WORK, _TURN_WORK)
+        with code.when((number.value >= 0) & (spent.value >= _TURN_WORK)):
+            runs = pool.at(Shared.NEXT_TICKET).atomic_load(I32) - pool.at(Shared.ENDED_TURNS).atomic_load(I32)
+            with code.when(runs > _groups(code, pool)):
                 end_turn()
-    with code.when(spent.value >= 0):
+    with code.when(number.value >= 0):
         end_turn()
 
 
@@ -181,37 +219,49 @@ def _gather(code: Function, job: Value, tables: Value, count: Value, step: Value
     return units.value, effort.value
 
 
-def _await_turn(code: Function, target: Target, pool: Value) -> None:
-    ticket = pool.at(Shared.NEXT_TICKET).atomic("add", 1, I32)
+def _groups(code: Function, pool: Value) -> Value:
+    groups: Value = code.minimum(pool.at(Shared.CORES).atomic_load(), MOST_GROUPS)
+    return groups.to(I32)
+
+
+def _await_group(code: Function, target: Target, pool: Value) -> Value:
+    """Gives its number. A run lets go of its group before its turn ends, so whoever has a turn finds one free."""
+    ticket, held = pool.at(Shared.NEXT_TICKET).atomic("add", 1, I32), pool.at(Shared.HELD)
     with code.loop() as loop:
-        loop.leave_unless(~(serving := pool.at(Shared.SERVING).atomic_load(I32)).equals(ticket))
-        _futex(code, target, pool.at(Shared.SERVING), _WAIT, serving.to(I64))
+        loop.leave_unless(ticket - (ended := pool.at(Shared.ENDED_TURNS).atomic_load(I32)) >= _groups(code, pool))
+        _futex(code, target, pool.at(Shared.ENDED_TURNS), _WAIT, ended.to(I64))
+    with code.loop() as loop:
+        lowest_free = ~(before := held.atomic_load()) & (before + 1)
+        loop.leave_unless(~(held.atomic("or", lowest_free) & lowest_free).equals(0))
+    return code.intrinsic("ctpop", lowest_free - 1)
 
 
-def _lead(
-    code: Function,
-    target: Target,
-    pool: Value,
-    kernel: Value,
-    job: Value,
-    tasks: Value,
-    threads: Value,
-    work: Callable[[], None],
-) -> None:
-    workers, gate = code.minimum(tasks, threads), pool.at(Shared.GATE)
-    tasks = tasks - tasks % workers
-    job.at(Job.WORKERS).store(workers)
-    for word, value in ((Shared.KERNEL, kernel), (Shared.JOB, job), (Shared.TASKS, tasks)):
-        pool.at(word).store(value)
-    for worker in code.range(0, workers):
-        _own(pool, worker).at(Own.NEXT_TASK).store(tasks * worker // workers)
-    gate.atomic("and", ~SHUT)
-    for worker in code.range(1, workers):
-        own = _own(pool, worker)
+def _share(code: Function, pool: Value, number: Value) -> _Share:
+    held, cores = pool.at(Shared.HELD).atomic_load(), pool.at(Shared.CORES).atomic_load()
+    runs, rank = code.intrinsic("ctpop", held), code.intrinsic("ctpop", held & ((code.value(1) << number) - 1))
+    group = pool.at(Shared.GROUPS).load(POINTER).at(number * pool.at(Shared.GROUP_WORDS).load())
+    first = cores * rank // runs
+    return _Share(group, held, first, cores * (rank + 1) // runs - first)
+
+
+def _open(code: Function, target: Target, pool: Value, share: _Share, kernel: Value, job: Value, tasks: Value) -> None:
+    group, workers = share.group, job.at(Job.WORKERS).load()
+    for word, value in ((Group.KERNEL, kernel), (Group.JOB, job), (Group.TASKS, tasks)):
+        group.at(word).store(value)
+    for place in code.range(0, workers):
+        _next_task(group, place).store(tasks * place // workers)
+    group.at(Group.GATE).atomic("and", ~SHUT)
+    for place in code.range(1, workers):
+        own = pool.at((share.first_core + place) * Own.END + Shared.END)
+        for field, value in ((Own.GROUP, group), (Own.PLACE, place), (Own.HELD, share.held)):
+            code.do(f"store atomic {value}, {own.at(field)} monotonic, align 8")
         own.at(Own.SIGNAL).atomic("add", 1, I32)
         with code.when(own.at(Own.IS_ASLEEP).atomic_load() > 0):
             _futex(code, target, own.at(Own.SIGNAL), _WAKE, 1)
-    work()
+
+
+def _shut(code: Function, target: Target, group: Value) -> None:
+    gate = group.at(Group.GATE)
     gate.atomic("or", SHUT)
     spins = code.variable(0)
     with code.loop() as loop:
