@@ -287,8 +287,13 @@ def test_without_fast_instructions_bfloat16_stays_float32_and_says_so(target, ca
 )
 def test_slight_stages_spare_the_clock_of_a_processor_that_throttles(body, shape, bits, monkeypatch):
     model, used = build(body, {"x": f"float[{shape}]"}, {"w": "float[32,24]"}), set()
-    compile = backend.cached_object
-    monkeypatch.setattr(backend, "cached_object", lambda *given: used.add(given[1].vector_bits) or compile(*given))
+    add = backend.Build.add
+
+    def noting(build, identity, source, target):
+        used.update([target.vector_bits] if identity.startswith("kernel") else [])
+        return add(build, identity, source, target)
+
+    monkeypatch.setattr(backend.Build, "add", noting)
     network = on_cpu(host(), throttles=True)(model)
     check_against_reference(network, model, [random_feeds({"x": f"float[{shape}]"}, {"n": 7})])
     assert used == {bits}

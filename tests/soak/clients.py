@@ -73,14 +73,18 @@ class Clients:
             self._traffic.faults[f"stalled reader on {kind}: {outcome}"] += 1
 
     async def storm(self):
-        """Cancels requests once the server is seen to have some of them waiting behind one that runs."""
+        """Cancels requests once the server has some of them waiting behind one that runs, and gets no more."""
         inputs = {"rounds": 1_000_000, "x": np.ones(16384, np.float32)}
         calls = [
             asyncio.create_task(self._client.infer("endless", inputs, timeout=HANG_SECONDS)) for _ in range(_STORM)
         ]
+        before = 0
         while not any(call.done() for call in calls):
-            if await asyncio.to_thread(self._server.metric, "inferloom_queue_depth", model="endless"):
+            waiting = await asyncio.to_thread(self._server.metric, "inferloom_queue_depth", model="endless")
+            if 0 < waiting <= before:
                 break
+            before = waiting
+            await asyncio.sleep(0.2)
         cancelled = sum(call.cancel() for call in calls)
         for result in await asyncio.gather(*calls, return_exceptions=True):
             if isinstance(result, InferloomError) and "turned the call away" not in str(result):

@@ -67,7 +67,7 @@ class Traffic:
         await self.judge("bad token", {"INVALID_ARGUMENT", "BUSY"}, self._infer(feeds))
 
     async def bad_shape(self):
-        wrong = self._random.choice([inputs.text(1, 8) | {"attention_mask": [[1]]}, inputs.text(1, 513)])
+        wrong = self._random.choice([inputs.text(1, 8) | {"attention_mask": [[1, 1, 1]]}, inputs.text(1, 513)])
         await self.judge("bad shape", {"INVALID_ARGUMENT", "BUSY"}, self._infer(wrong))
 
     async def oversized(self):

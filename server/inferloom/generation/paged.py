@@ -1,6 +1,6 @@
 """A decoder with a plan of its own, for one stream a request: its cache is in pages, and only one row has logits."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,11 +39,8 @@ class PagedDecoder(Decoder):
         self._engine, self._roles, self._dtype = engine, roles, engine.preferences[0].cache_type
         if odd := sorted(roles.given.keys() - {IDS, MASK, POSITIONS}):
             raise UnsupportedError(f"it has the input {odd[0]!r}")
-        self.plan = engine.plans.adapted([roles.logits], self._adapt, progress)
-        self._elements: int = self._paging.page_elements
+        self.plan, self._elements = engine.plans.adapted([roles.logits], "paged", self._adapt, progress)
         self.page_bytes = self._elements * self._dtype.itemsize
-        # It holds the graph, and so every folded constant.
-        del self._paging
         self._origin = self.plan.allocate(_CACHE, self._dtype, (PAGE_UNIT_BYTES,))
 
     def new_page(self) -> _Memory:
@@ -70,7 +67,8 @@ class PagedDecoder(Decoder):
             for frame in frames
         ]
 
-    def _adapt(self, graph: ir.Graph) -> None:
+    def _adapt(self, graph: ir.Graph) -> Callable[[], int]:
+        """Gives the way to learn the elements of a page."""
         held, new = sizes.symbol(), sizes.symbol()
         pasts = [value for value in graph.inputs if value.name in self._roles.empty]
         for value in graph.inputs:
@@ -91,9 +89,10 @@ class PagedDecoder(Decoder):
         ordered = sorted([*values, *graph.inputs], key=lambda value: value.name == MASK)
         graph.inputs.clear()
         graph.inputs.extend(ordered)
-        graph.meta[PAGING] = self._paging = Paging(pasts, held, new, values[1], values[2])
+        graph.meta[PAGING] = paging = Paging(pasts, held, new, values[1], values[2])
 
         graph.register_initializer(last := ir.Value(name="inferloom last", const_value=from_numpy(np.array([-1]))))
         graph.append(gather := ir.node("Gather", [graph.outputs[0], last], {"axis": 1}, version=13, name=_LOGITS))
         gather.outputs[0].name, graph.outputs[0] = _LOGITS, gather.outputs[0]
         name_everything(graph)
+        return lambda: paging.page_elements

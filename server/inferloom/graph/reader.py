@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import onnx
 import onnx_ir as ir
@@ -35,27 +35,25 @@ class UserModel:
 
     model: ir.Model
     snapshot: Snapshot
-    # Of the graph and all its weights, for a model that was read from a file.
-    digest: str | None
 
 
 def read(
     source: Source,
-    snapshot_folder: Path,
+    cache_dir: Path,
     progress: Callable[[int, int], None],
     prepare: Callable[[ir.Model], None] = lambda model: None,
 ) -> UserModel:
     """`prepare` may check the model and replace its weights before they are copied."""
     file = Path(source).expanduser().absolute() if isinstance(source, str | os.PathLike) else None
     if file is None:
-        return _read(_deserialize(_without_maps(_parse(source))), None, snapshot_folder, progress, prepare, None)
+        return _read(_deserialize(_without_maps(_parse(source))), None, cache_dir, progress, prepare, None)
     try:
         with file.open("rb") as opened:
             message, spans = outline(opened)
             model = _deserialize(proto := _without_maps(_parse(message)))
             for number, span in spans.items():
                 _read_later(model.graph.initializers.get(proto.graph.initializer[number].name), opened, *span)
-            return _read(model, file, snapshot_folder, progress, prepare, hashlib.sha256(message))
+            return _read(model, file, cache_dir, progress, prepare, hashlib.sha256(message).hexdigest())
     except FileNotFoundError:
         raise NotFoundError(f"there is no file {file!s}") from None
     except OSError as error:
@@ -77,10 +75,10 @@ def _read_later(weight: ir.Value | None, file: BinaryIO, start: int, end: int) -
 def _read(
     model: ir.Model,
     file: Path | None,
-    snapshot_folder: Path,
+    cache_dir: Path,
     progress: Callable[[int, int], None],
     prepare: Callable[[ir.Model], None],
-    digest: Any,
+    graph_digest: str | None,
 ) -> UserModel:
     _check(model)
     for root in (model.graph, *(function.graph for function in model.functions.values())):
@@ -90,8 +88,7 @@ def _read(
     try:
         load_attributes(model, file)
         prepare(model)
-        snapshot = load_weights(model, file, snapshot_folder, progress, digest)
-        return UserModel(model, snapshot, digest and digest.hexdigest())
+        return UserModel(model, load_weights(model, file, cache_dir, progress, graph_digest))
     except OSError as error:
         raise InvalidArgumentError(f"its weights could not be copied: {error}") from None
 

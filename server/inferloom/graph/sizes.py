@@ -68,6 +68,8 @@ class Expression:
         return _collect(terms)
 
     def __mul__(self, other: Size) -> Size:
+        if isinstance(other, int):
+            return _collect({monomial: factor * other for monomial, factor in self.terms.items()})
         terms: _Terms = {}
         for (left, a), (right, b) in itertools.product(self.terms.items(), _terms(other).items()):
             monomial = tuple(sorted(left + right, key=lambda atom: atom.serial))
@@ -112,7 +114,8 @@ def as_symbol(size: Size) -> Atom | None:
 
 
 def symbols_of(sizes: Iterable[Size]) -> frozenset[Atom]:
-    return frozenset().union(*(atom.symbols for size in sizes for monomial in _terms(size) for atom in monomial))
+    unknown = [size for size in sizes if isinstance(size, Expression)]
+    return frozenset().union(*[atom.symbols for size in unknown for monomial in size.terms for atom in monomial])
 
 
 def evaluate(size: Size, known: Known) -> int:
@@ -135,6 +138,8 @@ def typical(size: Size) -> int:
 
 
 def bounds(size: Size) -> tuple[int, int]:
+    if isinstance(size, int):
+        return size, size
     low = high = 0
     for monomial, factor in _terms(size).items():
         least = most = factor
@@ -217,8 +222,10 @@ def at_most(a: Size, b: Size) -> Size:
 
 
 def equal(a: Size, b: Size) -> Size:
+    if a == b:
+        return 1
     low, high = bounds(a - b)
-    return 1 if a == b else 0 if low > 0 or high < 0 else _apply("is_zero", (a - b,), 0, 1)
+    return 0 if low > 0 or high < 0 else _apply("is_zero", (a - b,), 0, 1)
 
 
 def choose(condition: Size, a: Size, b: Size) -> Size:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -19,7 +18,7 @@ _Holder = ir.Value | tuple[ir.Node, str]
 
 
 def load_weights(
-    model: ir.Model, file: Path | None, folder: Path, progress: Callable[[int, int], None], digest: Any = None
+    model: ir.Model, file: Path | None, cache_dir: Path, progress: Callable[[int, int], None], graph_digest: str | None
 ) -> Snapshot:
     """Replace every tensor of `model` by a copy that depends on neither the parsed message nor the user's files."""
     numbers = []
@@ -35,7 +34,7 @@ def load_weights(
             yield _load(tensor, file)
             progress(done, len(numbers))
 
-    snapshot = Snapshot(arrays(), folder, digest)
+    snapshot = Snapshot(arrays, cache_dir, graph_digest)
     for (holder, tensor), array in zip(numbers, snapshot.arrays, strict=True):
         _put(holder, ir.Tensor(array, tensor.dtype, name=tensor.name))
     return snapshot

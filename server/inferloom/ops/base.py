@@ -191,7 +191,7 @@ class Call:
         for shape in shapes:
             rank = max(len(result), len(shape))
             pairs = list(zip(*((1,) * (rank - len(each)) + tuple(each) for each in (result, shape)), strict=True))
-            for a, b in pairs:
+            for a, b in (pair for pair in pairs if pair[0] != pair[1] and 1 not in pair):
                 fits = sizes.either(sizes.equal(a, b), sizes.either(sizes.equal(a, 1), sizes.equal(b, 1)))
                 self.require(fits, "shapes {} and {} do not broadcast", result, shape)
             result = tuple(sizes.broadcast(a, b) for a, b in pairs)
@@ -244,7 +244,7 @@ def highest(dtype: np.dtype) -> Any:
 
 def _plain(attribute: ir.Attr) -> Any:
     if attribute.type == ir.AttributeType.TENSOR:
-        return to_numpy(attribute.as_tensor())
+        return to_numpy(attribute.value)
     return list(attribute.value) if isinstance(attribute.value, tuple) else attribute.value
 
 

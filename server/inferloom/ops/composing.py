@@ -133,7 +133,7 @@ class Writer:
         return [None if value is None else Wire(self, value) for value in values]
 
     def constant(self, value: Any, dtype: Any = None) -> Wire:
-        return self.write("Constant", value=from_numpy(np.asarray(value, dtype)))
+        return self.write("Constant", value=ir.AttrTensor("value", from_numpy(np.asarray(value, dtype))))
 
     def subgraph(self, inputs: int, body: Callable[..., list[Wire]]) -> ir.Graph:
         """`body` is given the subgraph's inputs, and may also read any wire from outside."""

@@ -1,7 +1,8 @@
 """What the onnx package knows about a node: its types, and for operators with no definition here, the rest too."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx
@@ -13,10 +14,37 @@ from inferloom.graph.layers import name_of, subgraphs
 from inferloom.graph.sizes import Size, symbol
 from inferloom.graph.weights import from_numpy
 from inferloom.ops.base import Call, Operator
+from inferloom.registry import remembered
 
 _INVALID = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, RuntimeError)
+_SCALARS, _INTS = (ir.AttributeType.INT, ir.AttributeType.FLOAT), ir.AttributeType.INTS
+_MOST_FORMS = 4096
+
+_Answer = TypeVar("_Answer")
 
 
+def _once_for_each_form(ask: Callable[..., _Answer]) -> Callable[..., _Answer]:
+    """A network has thousands of nodes, but few that differ in their attributes or the types of their inputs."""
+    answers = remembered(lambda: {})
+
+    @functools.wraps(ask)
+    def asking(node: ir.Node, call: Call, *given: Sequence[Fact | None]) -> _Answer:
+        attributes = tuple((name, each.type, each.value) for name, each in node.attributes.items())
+        if not all(kind in _SCALARS or (kind == _INTS and len(value) <= MOST_SIZES) for _, kind, value in attributes):
+            return ask(node, call, *given)
+        slots = [value is None for value in node.inputs], [not value.name for value in node.outputs]
+        types = [each and (each.dtype,) for inputs in given for each in inputs]
+        form = (call.name, call.version, attributes, *map(tuple, (*slots, types)))
+        if (found := (known := answers()).get(form)) is None:
+            if len(known) >= _MOST_FORMS:
+                known.clear()
+            found = known[form] = (ask(node, call, *given),)
+        return found[0]
+
+    return asking
+
+
+@_once_for_each_form
 def result_types(node: ir.Node, call: Call, inputs: Sequence[Fact | None]) -> list[np.dtype | None]:
     """Raises ValueError if the node's attributes or the types of its inputs break its schema."""
     assert call.schema is not None
@@ -29,6 +57,7 @@ def result_types(node: ir.Node, call: Call, inputs: Sequence[Fact | None]) -> li
     return [_fact(found[name], {}).dtype if name in found else None for name in proto.output]
 
 
+@_once_for_each_form
 def check_schema(node: ir.Node, call: Call) -> None:
     """Raises ValueError if the node's attributes or its number of inputs or outputs break its schema."""
     context = onnx.checker.C.CheckerContext()

@@ -46,6 +46,8 @@ def control_flow_stage(node: ir.Node, plan: _Planner, settings: Settings) -> Sta
 
 class _Nesting(Stage):
     takes_resident = True
+    # It can be stored if its plans can.
+    __reduce__ = object.__reduce__
 
     def __init__(self, node: ir.Node) -> None:
         self._label, self._layers = label(node), layers_of(node)

@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import fnmatch
+import hashlib
 import logging
+import pickle
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,6 +19,7 @@ from inferloom.errors import Error, InvalidArgumentError, ResourceExhaustedError
 from inferloom.graph.layers import name_everything
 from inferloom.graph.limits import check_size
 from inferloom.graph.reader import Source, UserModel, read
+from inferloom.runtime.collector import fewer_collections
 from inferloom.runtime.layer_plans import LayerPlans
 from inferloom.runtime.loaders import replace_weights
 from inferloom.runtime.options import LAST_RESORT, Options
@@ -46,7 +49,7 @@ class Engine:
         report = progress or unreported
         self.name, self.options = name or "", options
         self._prefix = f"{name}: " if name else ""
-        with self.naming_errors():
+        with self.naming_errors(), fewer_collections():
             user = read(source, options.cache_folder, lambda done, total: report("reading", done, total), self._prepare)
             self.model = user.model
             self.signature = Signature(self.model, options.profiles)
@@ -62,13 +65,17 @@ class Engine:
         self.view = ModelView(self.model, self.name, [backend.name for backend in self.preferences], self.placed().copy)
 
     def derive(self, extend: Callable[[ir.Graph], None], progress: Progress) -> "Engine":
-        """An engine for this network as `extend` changes it, with the same packed weights. Either runs its requests."""
+        """An engine for this network as `extend` changes it, with the same packed weights. Either runs its requests.
+
+        The pickle of `extend` tells its stored plan from others.
+        """
         other, model = copy.copy(self), self.model.clone()
         extend(model.graph)
         name_everything(model.graph)
-        with self.naming_errors():
+        change = hashlib.sha256(pickle.dumps(extend)).hexdigest()
+        with self.naming_errors(), fewer_collections():
             other.model, other.signature = model, Signature(model, self.options.profiles)
-            other.plans = self.plans.derive(model, other.signature, self.options, progress)
+            other.plans = self.plans.derive(model, change, other.signature, self.options, progress)
         other._plan, other._description = other.plans.main, other._placed(other.plans.description)
         other.shortcuts, other._is_derived = Shortcuts(other.plans, other.signature), True
         return other

@@ -78,6 +78,7 @@ class Plan:
         apply_passes(graph, (*ESSENTIAL, *OPTIMISING, *_STAGING) if optimise else ESSENTIAL, context)
         self.inputs = [name_of(value) for value in graph.inputs]
         self.outputs = [name_of(value) for value in graph.outputs]
+        self.output_facts = [Fact(known.dtype, known.shape) for known in map(fact, graph.outputs)]
 
         def nested(inner: ir.Graph) -> Plan:
             return Plan(inner, backends, optimise, progress, selection, is_nested=True)

@@ -3,17 +3,19 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import onnx_ir as ir
 
 from inferloom.backends.base import Progress
 from inferloom.backends.resident import on_host
 from inferloom.errors import Error, UnsupportedError
+from inferloom.graph.layers import subgraphs
 from inferloom.graph.reader import UserModel
 from inferloom.passes.extend import depends_on_plugins
 from inferloom.passes.selectors import find_selection
 from inferloom.passes.specialise import specialise
+from inferloom.runtime.collector import fewer_collections
 from inferloom.runtime.options import Options
 from inferloom.runtime.placement import Preferences
 from inferloom.runtime.plan import Plan, unreported
@@ -21,10 +23,13 @@ from inferloom.runtime.requests import PlanKey
 from inferloom.runtime.routes import Route
 from inferloom.runtime.signature import Signature
 from inferloom.runtime.stored_plans import StoredPlan
+from inferloom_client.descriptors import Description
 
 _MOST_VARIANTS, _MOST_ROUTES, _REMEMBERED_FORMS = 8, 8, 1024
 # A smaller network is built about as fast as it is read.
 _FEWEST_STORED_LAYERS = 16
+
+_Built = TypeVar("_Built")
 
 
 class _Routed(NamedTuple):
@@ -39,10 +44,17 @@ class Plans:
     """Thread-safe. A variant is for another key, or for one route through the Ifs that requests decide.
 
     Routes are never dropped, so a request always gets the same plan. Those that find no room keep their Ifs.
+    `origin` gives the plans of the model that this one is a changed copy of, and a text that tells the change apart.
     """
 
     def __init__(
-        self, user: UserModel, signature: Signature, preferences: Preferences, options: Options, progress: Progress
+        self,
+        user: UserModel,
+        signature: Signature,
+        preferences: Preferences,
+        options: Options,
+        progress: Progress,
+        origin: "tuple[Plans, str] | None" = None,
     ) -> None:
         self._user, self._preferences = user, preferences
         self._variants: OrderedDict[PlanKey, Plan] = OrderedDict()
@@ -58,14 +70,8 @@ class Plans:
         self.selection = find_selection(user.model.graph)
         self.has_routes = compiles and bool(self.selection.layers)
 
-        stored = self._storage(options)
-        if (found := stored.read() if stored else None) is None:
-            found = self._build(self.key, progress), signature.describe({}, {})
-            if stored:
-                stored.write(found)
-            user.snapshot.release_pages()
-        self.main: Plan = found[0]
-        self.description = found[1]
+        self._stored = origin[0]._storage_beside(origin[1]) if origin else self._storage(options)
+        self.main, self.description = self._kept(self._stored, lambda: self._build_main(signature, progress))
 
     @property
     def weight_bytes(self) -> int:
@@ -73,10 +79,11 @@ class Plans:
         plans = [self.main, *self._derived, *list(self._variants.values()), *routed]
         return sum({id(array): array.nbytes for plan in plans for array in plan.weights}.values())
 
-    def derive(self, model: ir.Model, signature: Signature, options: Options, progress: Progress) -> "Plans":
-        """Those of a changed copy of the model. None is stored, since it would be read back with weights of its own."""
+    def derive(self, model: ir.Model, change: str, signature: Signature, options: Options, progress: Progress) -> "Plans":
+        """Those of a changed copy of the model."""
+        user = UserModel(model, self._user.snapshot)
         with self.building:
-            other = Plans(UserModel(model, self._user.snapshot, None), signature, self._preferences, options, progress)
+            other = Plans(user, signature, self._preferences, options, progress, (self, change))
         other.building = self.building
         self._derived.append(other.main)
         return other
@@ -145,22 +152,51 @@ class Plans:
         user, fingerprints = self._user, [backend.fingerprint for backend in self._preferences]
         # Nothing tells whether a plugin has changed since a plan was stored.
         may_store = len(user.model.graph) >= _FEWEST_STORED_LAYERS and not depends_on_plugins(user.model)
-        if not (user.digest and None not in fingerprints and may_store):
+        if not (user.snapshot.digest and None not in fingerprints and may_store):
             return None
         limits = (options.request_bytes, options.max_loop_iterations)
         choices = (options.precision, limits, options.hints, options.pins, options.disabled_rules)
-        recipe = ascii((user.digest, fingerprints, choices))
+        recipe = ascii((user.snapshot.digest, fingerprints, choices))
         return StoredPlan(options.cache_folder, recipe, user.snapshot.arrays, self._preferences)
 
-    def adapted(self, outputs: Sequence[str], adapt: Callable[[ir.Graph], None], progress: Progress) -> Plan:
-        """A plan of the graph as `adapt` changes it, with the same packed weights. Its caller runs it."""
+    def _storage_beside(self, change: str) -> StoredPlan | None:
+        return self._stored.derived(change) if self._stored else None
+
+    def _kept(self, stored: StoredPlan | None, build: Callable[[], _Built]) -> _Built:
+        built = stored.get(build) if stored else build()
+        self._user.snapshot.release_pages()
+        return built
+
+    def adapted(
+        self, outputs: Sequence[str], change: str, adapt: Callable[[ir.Graph], Callable[[], _Built]], progress: Progress
+    ) -> tuple[Plan, _Built]:
+        """A plan of the graph as `adapt` changes it, with the same packed weights. Its caller runs it.
+
+        `adapt` gives a function that is asked, once the plan is built, for what the caller needs to know of it.
+        """
         if self.key.placement is None:
             raise UnsupportedError("no back end in use compiles")
-        with self.building:
-            adapt(graph := specialise(self._user.model, outputs, ()))
-            self._derived.append(plan := Plan(graph, self._preferences, True, progress))
-            self._user.snapshot.release_pages()
-        return plan
+
+        def build() -> tuple[Plan, _Built]:
+            findings = adapt(graph := specialise(self._user.model, outputs, ()))
+            return Plan(graph, self._preferences, True, progress), findings()
+
+        with self.building, fewer_collections():
+            built = self._kept(self._storage_beside(ascii((outputs, change))), build)
+            self._derived.append(built[0])
+        return built
+
+    def _build_main(self, signature: Signature, progress: Progress) -> tuple[Plan, Description]:
+        """Working out shapes is much of a load, so the description has the plan's where they are sure to be the same."""
+        plan = self._build(self.key, progress)
+        is_plain = all(backend.fingerprint or backend.compiles for backend in self._preferences)
+        has_subgraphs = any(True for node in self._user.model.graph for _ in subgraphs(node))
+        may_reuse = is_plain and self.key.placement is not None and not (has_subgraphs or self._user.model.functions)
+        found = signature.describe({}, {}, plan.output_facts if may_reuse else None)
+        import os
+        if os.environ.get("CHECK_DESCRIBE") and found != (slow := signature.describe({}, {})):
+            open("/tmp/logs/describe.txt", "a").write(f"{os.environ.get('PYTEST_CURRENT_TEST')}\n{found.outputs}\n{slow.outputs}\n")
+        return plan, found
 
     def _build(self, key: PlanKey, progress: Progress, example: Mapping[str, Any] | None = None) -> Plan:
         graph, optimise = specialise(self._user.model, key.outputs, key.supplied, key.untied), key.placement is not None

@@ -135,7 +135,8 @@ class Signature:
         _check_names([name], self.profiles, "profile")
         return {input: sizes.opt for input, sizes in self.profiles[name].items()}
 
-    def describe(self, shapes: Mapping[str, Sequence[int]], formats: Mapping[str, str]) -> Description:
+    def describe(self, shapes: Mapping[str, Sequence[int]], formats: Mapping[str, str], results: Sequence[Fact] | None = None) -> Description:
+        """`results` are the facts of the outputs, if they are known already."""
         _check_names(shapes, self.inputs, "input")
         _check_names(formats, [*self.inputs, *self.outputs], "input or output")
         for name, shape in shapes.items():
@@ -146,15 +147,17 @@ class Signature:
         inputs = {
             name: Fact(each.dtype, concrete.get(name, _with(each.shape, known))) for name, each in self.inputs.items()
         }
-
-        graph = specialise(self._model, self.outputs, self.optional & shapes.keys())
-        for value in graph.inputs:
-            set_fact(value, inputs[name_of(value)])
-        try:
-            apply_passes(graph, INFERRING, Context())
-        except InvalidModelError as error:
-            raise InvalidArgumentError(str(error)) if shapes else error from None
-        outputs = {name_of(value): _with_declared(value) for value in graph.outputs}
+        if results is None:
+            graph = specialise(self._model, self.outputs, self.optional & shapes.keys())
+            for value in graph.inputs:
+                set_fact(value, inputs[name_of(value)])
+            try:
+                apply_passes(graph, INFERRING, Context())
+            except InvalidModelError as error:
+                raise InvalidArgumentError(str(error)) if shapes else error from None
+            results = list(map(fact, graph.outputs))
+        own = {name_of(value): value for value in self._model.graph.outputs}
+        outputs = {name: _with_declared(found, own[name]) for name, found in zip(self.outputs, results, strict=True)}
         return Description(
             [
                 describe_fact(name, each, IOMode.INPUT, formats.get(name, "LINEAR"), name in self.optional)
@@ -196,7 +199,7 @@ def infer_facts(model: ir.Model) -> dict[str, Fact]:
     apply_passes(graph, ("extend", "close_subgraphs", "infer_shapes"), Context())
     inputs = dict(zip(map(name_of, model.graph.inputs), declared(list(model.graph.inputs)), strict=True))
     inputs |= {name_of(value): fact(value) for value in graph.inputs if value.name not in optional}
-    return inputs | {name: _with_declared(value) for name, value in zip(names, graph.outputs, strict=True)}
+    return inputs | {name: _with_declared(fact(value), value) for name, value in zip(names, graph.outputs, strict=True)}
 
 
 def _check_names(names: Iterable[str], valid: Iterable[str], kind: str, listed: Iterable[str] | None = None) -> None:
@@ -214,9 +217,9 @@ def _with(shape: sizes.Shape | None, known: sizes.Known) -> sizes.Shape | None:
     return tuple(sizes.evaluate(size, known) if sizes.as_symbol(size) in known else size for size in shape)
 
 
-def _with_declared(value: ir.Value) -> Fact:
+def _with_declared(found: Fact, value: ir.Value) -> Fact:
     """An output's fact, with the file's own word where nothing better is known."""
-    found, (claimed,) = fact(value), declared([value])
+    (claimed,) = declared([value])
     shape = claimed.shape if found.shape is None else found.shape
     if shape is not None and claimed.shape is not None and len(shape) == len(claimed.shape):
         pairs = zip(shape, claimed.shape, strict=True)

@@ -1,7 +1,8 @@
-"""A network's main plan on disk, with its code and packed weights, so that the next load of that file builds nothing.
+"""A plan on disk, with its code and packed weights, so that the next load of that file builds nothing.
 
-An entry is named by a digest of the model, its weights, the options, the machine and this very source code. It holds a
-checksum, the arrays, and a pickle that refers to them. Arrays that are the model's own weights are not stored again.
+An entry is named by a digest of the model, its weights, the options, the machine and this very source code. It holds
+the arrays, a pickle that refers to them, and a checksum. It is mapped, so the servers on a host share its arrays. Those
+that are the model's own weights, or part of the plan that this one was derived from, are not stored again.
 Like the kernel cache beside it, the folder holds code, and must be writable only by those who may run some.
 """
 
@@ -9,80 +10,113 @@ import bisect
 import contextlib
 import hashlib
 import io
+import mmap
 import pickle
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+import onnx_ir as ir
 from numpy.lib.array_utils import byte_bounds
 
 from inferloom.backends.base import Backend
-from inferloom.backends.cache import CacheFolder, count_hit, release_digest
+from inferloom.backends.cache import count_hit, release_digest
+from inferloom.cache_folder import CacheFolder
 from inferloom.graph.identity import Identity
 
-MOST_BYTES = 4 * 2**30
 _ALIGNMENT = 64
-# A CRC-32 of the name and of all that follows, and the sizes of the arrays and of the pickle.
-_HEADER = struct.Struct("<IQQ")
+_PIECE_BYTES, _CHECKERS = 8 * 2**20, 4
+# The size of the arrays, and then a checksum of the name and of all that comes before it.
+_SIZE, _CHECKSUM_BYTES = struct.Struct("<Q"), 32
+_PLAIN = frozenset((int, str, tuple, list, dict, bool, type(None)))
+
+_Contents = TypeVar("_Contents")
 
 
 class StoredPlan:
-    """`weights` are the arrays of the model's snapshot, in the order of their addresses."""
+    """`weights` are contiguous arrays that are the same, one for one, whenever `recipe` is."""
 
     def __init__(
         self, cache_dir: Path, recipe: str, weights: Sequence[np.ndarray], backends: Sequence[Backend]
     ) -> None:
-        self._folder = CacheFolder(cache_dir / "plans", MOST_BYTES, is_private=True)
+        self._cache_dir, self._folder = cache_dir, CacheFolder(cache_dir / "plans", is_private=True)
         self._name = hashlib.sha256(f"{release_digest()}\n{recipe}".encode()).hexdigest()
         self._weights, self._backends = [array for array in weights if array.size], list(backends)
-        self._starts = [byte_bounds(array)[0] for array in self._weights]
+        self._entry: np.ndarray | None = None
 
-    def read(self) -> Any:
-        """What was written, or None if there is no whole entry."""
-        with contextlib.suppress(OSError, struct.error), self._folder.open(self._name) as file:
-            checksum, array_bytes, pickle_bytes = _HEADER.unpack(file.read(_HEADER.size))
-            if file.seek(0, io.SEEK_END) != _HEADER.size + array_bytes + pickle_bytes:
-                return None
-            block = np.empty(array_bytes + pickle_bytes + _ALIGNMENT, np.uint8)
-            block = block[-byte_bounds(block)[0] % _ALIGNMENT :][: array_bytes + pickle_bytes]
-            file.seek(_HEADER.size)
-            file.readinto(block.data)  # type: ignore[attr-defined]
-            if zlib.crc32(block.data, zlib.crc32(self._name.encode())) != checksum:
-                return None
+    def get(self, build: Callable[[], _Contents]) -> _Contents:
+        """What is built is read back too, so that the first server shares its memory with those to come."""
+        if found := self._read():
             count_hit()
-            return _Reader(block[array_bytes:].tobytes(), [*self._weights, block], self._backends).load()
+            return found[0]
+        contents = build()
+        return found[0] if (found := self._write(contents)) else contents
+
+    def derived(self, recipe: str) -> "StoredPlan | None":
+        """The place for another plan of the same model, if this one is stored."""
+        if self._entry is None:
+            return None
+        recipe = f"{self._entry[-_CHECKSUM_BYTES:].tobytes().hex()}\n{recipe}"
+        return StoredPlan(self._cache_dir, recipe, [*self._weights, self._entry], self._backends)
+
+    def _read(self) -> tuple[Any] | None:
+        mapped = self._folder.map(self._name)
+        if mapped is None or len(mapped) < _SIZE.size + _CHECKSUM_BYTES:
+            return None
+        is_whole = self._checksum(mapped, len(mapped) - _CHECKSUM_BYTES) == mapped[-_CHECKSUM_BYTES:]
+        return self._load(mapped) if is_whole else None
+
+    def _load(self, mapped: mmap.mmap) -> tuple[Any]:
+        end = len(mapped) - _CHECKSUM_BYTES - _SIZE.size
+        (array_bytes,), self._entry = _SIZE.unpack_from(mapped, end), np.ndarray(len(mapped), np.uint8, mapped)
+        contents = _Reader(mapped[array_bytes:end], [*self._weights, self._entry], self._backends).load()
+        # Arrays that another network has in memory already are never read again.
+        mapped.madvise(mmap.MADV_DONTNEED)
+        return (contents,)
+
+    def _write(self, contents: object) -> tuple[Any] | None:
+        """Gives them as they are read back. Nothing is written if a part, such as a plugin's step, cannot be stored."""
+        writer = _Writer(pickled := io.BytesIO(), self._weights, self._backends)
+        with contextlib.suppress(pickle.PicklingError, RecursionError, OSError):
+            writer.dump(contents)
+            with self._folder.draft() as file:
+                file.writelines([*writer.parts, pickled.getbuffer(), _SIZE.pack(writer.size), bytes(_CHECKSUM_BYTES)])
+                file.flush()
+                mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                file.seek(end := len(mapped) - _CHECKSUM_BYTES)
+                file.write(self._checksum(mapped, end))
+                self._folder.publish(file, self._name)
+            self._folder.trim()
+            return self._load(mapped)
         return None
 
-    def write(self, contents: object) -> None:
-        """Does nothing if a part of `contents`, such as a step that runs Python, cannot be stored."""
-        writer = _Writer(pickled := io.BytesIO(), self._starts, self._weights, self._backends)
-        try:
-            writer.dump(contents)
-        except (pickle.PicklingError, RecursionError):
-            return
-        parts: list[Any] = [*writer.parts, pickled.getbuffer()]
-        checksum = zlib.crc32(self._name.encode())
-        for part in parts:
-            checksum = zlib.crc32(part, checksum)
-        if writer.size <= MOST_BYTES // 2:
-            self._folder.write(self._name, [_HEADER.pack(checksum, writer.size, pickled.tell()), *parts])
-            self._folder.trim()
+    def _checksum(self, mapped: mmap.mmap, size: int) -> bytes:
+        data = memoryview(mapped)[:size]
+        pieces = [data[start : start + _PIECE_BYTES] for start in range(0, size, _PIECE_BYTES)]
+        with ThreadPoolExecutor(_CHECKERS, "inferloom-digest") as checkers:
+            return hashlib.sha256(f"{self._name} {size} {list(checkers.map(zlib.crc32, pieces))}".encode()).digest()
 
 
 class _Writer(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, starts: list[int], weights: list[np.ndarray], backends: list[Backend]) -> None:
+    def __init__(self, file: io.BytesIO, weights: list[np.ndarray], backends: list[Backend]) -> None:
         super().__init__(file)
-        self._starts, self._weights, self._backends = starts, weights, backends
+        self._spans = sorted((*byte_bounds(array), number) for number, array in enumerate(weights))
+        self._backends = backends
         self._placed: dict[int, tuple[np.ndarray, int]] = {}
         self.parts: list[Any] = []
         self.size = 0
 
     def persistent_id(self, thing: Any) -> Any:
+        if type(thing) in _PLAIN:
+            return None
         if isinstance(thing, Backend):
             return self._backends.index(thing)
+        if isinstance(thing, ir.Node | ir.Value | ir.Graph):
+            raise pickle.PicklingError("a part of a graph cannot be stored")
         if isinstance(thing, Identity):
             # What it identifies is gone by the next load, unless that is one of the model's own weights.
             address, *layout = thing.layout
@@ -100,9 +134,10 @@ class _Writer(pickle.Pickler):
         )
 
     def _in_weights(self, address: int) -> tuple[int, int] | None:
-        number = bisect.bisect_right(self._starts, address) - 1
-        is_inside = number >= 0 and address < self._starts[number] + self._weights[number].nbytes
-        return (number, address - self._starts[number]) if is_inside else None
+        if not (before := bisect.bisect_left(self._spans, (address + 1,))):
+            return None
+        start, end, number = self._spans[before - 1]
+        return (number, address - start) if address < end else None
 
     def _added(self, array: np.ndarray, address: int) -> tuple[int, int]:
         if id(array) not in self._placed:

@@ -21,6 +21,8 @@ from inferloom.serving.stamps import Stamp
 
 _log = logging.getLogger(__name__)
 
+_TIDIED_BYTES, _LEAST_LOAD_BYTES = 8 * 2**20, 2**17
+
 
 class Failure(NamedTuple):
     """Why a model did not load when it was asked for. An exception would hold the frames of the load."""
@@ -54,6 +56,7 @@ class Entries:
         self.by_name: dict[str, dict[int, Entry]] = {}
         self.added = Condition()
         self._metrics = metrics
+        self._untidied = 0
         self._tasks: set[asyncio.Task[None]] = set()
 
     def get(self, name: str, version: int | None) -> Entry | None:
@@ -150,6 +153,13 @@ class Entries:
 
         self.track(task := asyncio.create_task(retire()))
         return task
+
+    def tidy_after_load(self, bytes_read: int) -> None:
+        """A collection takes longer with every model that is loaded, so small loads share one."""
+        self._untidied += max(bytes_read, _LEAST_LOAD_BYTES)
+        if self._untidied >= _TIDIED_BYTES:
+            self._untidied = 0
+            self.retire(None)
 
     def track(self, task: asyncio.Task[None]) -> None:
         self._tasks.add(task)

@@ -1,10 +1,11 @@
 """Chooses a kernel for each launch, packs its weights, and loads the code."""
 
+import functools
 import hashlib
 import logging
 import os
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,11 +17,12 @@ from inferloom.backends.cache import KernelCache, release_digest
 from inferloom.backends.cpu.abi import ENTRY, Kernel
 from inferloom.backends.cpu.attention import attention_kernel
 from inferloom.backends.cpu.block_microkernels import Microkernels
-from inferloom.backends.cpu.compiler import Library, cached_object, compile_object, toolchain
+from inferloom.backends.cpu.compile_queue import Compilation
+from inferloom.backends.cpu.compiler import Build, Library, building, code_of, toolchain
 from inferloom.backends.cpu.descents import descent_kernel
 from inferloom.backends.cpu.jumps import TARGET, jump_kernel, kept_through
 from inferloom.backends.cpu.loops import loop_kernel, sweep_kernel
-from inferloom.backends.cpu.memory import Memory, Weights
+from inferloom.backends.cpu.memory import Memory, Weights, adopt
 from inferloom.backends.cpu.methods import BFLOAT16, product_kernels
 from inferloom.backends.cpu.overwriting import overwritten
 from inferloom.backends.cpu.pool import the_pool
@@ -41,6 +43,8 @@ _log = logging.getLogger(__name__)
 
 # Operations and bytes that take a few microseconds.
 _SLIGHT_WORK = 2**19
+# A busy model has a batch in flight for so many cores, and at least two, so that one runs while Python makes the next.
+_CORES_PER_BATCH, _MOST_BATCHES = 4, 16
 # Microkernels serve every network, so they stay loaded: for each set, its code and the table of its functions.
 _loaded_tiles: dict[Microkernels, tuple[Library, View]] = {}
 
@@ -57,6 +61,8 @@ class CpuBackend(Backend):
         self._is_reduced = settings.precision == "bf16" and chosen.multiplies_bfloat16 and not chosen.has_slow_bfloat16
         self._has_told = settings.precision == "fp32" or self._is_reduced
         self._cache, self._memory, self._weights = KernelCache(settings.cache_dir), memory or Memory(), Weights()
+        threads = min(settings.threads or usable_cores(), usable_cores())
+        self.concurrency = 1 if threads == 1 else min(max(2, threads // _CORES_PER_BATCH), _MOST_BATCHES)
         # The kernels of this network's plans, by name.
         self._loaded: weakref.WeakValueDictionary[str, Library] = weakref.WeakValueDictionary()
 
@@ -79,13 +85,34 @@ class CpuBackend(Backend):
 
     def compile(self, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], progress: Progress) -> Stage:
         program = lowering.lower(nodes, outputs, self._operand_type, keep=self._weights.get)
-        compiled = Compiled(replace(program, launches=[]))
+        total = 2 * len(program.launches)
+        with building(self._cache) as build:
+            # Writing the kernels counts as the first half, and waiting for LLVM as the second.
+            compiled, kernels = self._write(program, build, lambda done: progress("compiling", done, total))
+            the_pool(self._cache)
+            build.finish(lambda done, count: progress("compiling", total * (count + done) // (2 * count), total))
+            compiled.objects = {name: code_of(each) for name, each in kernels.items()}
+            stage = self._stage_of(compiled, build)
+        progress("compiling", total, total)
+        return stage
+
+    def _write(
+        self, program: Program, build: Build, progress: Callable[[int], None]
+    ) -> tuple[Compiled, dict[str, Compilation]]:
+        """All of a stage but its objects, which are left to `build`."""
+
+        @functools.cache
+        def table(tiles: Microkernels) -> Address:
+            self._require_tiles(tiles, build)
+            return Address(View.of(np.zeros(len(tiles.names()), np.int64), tiles).buffer)
+
+        compiled, kernels = Compiled(replace(program, launches=[])), {}
         target = self._target.narrowed() if self._target.throttles and _is_slight(program) else self._target
         rows: list[list[Argument | Check]] = []
         first_steps = []
         for done, launch in enumerate(program.launches):
-            progress("compiling", done, len(program.launches))
-            *preparing, last = self._kernels(launch, target)
+            progress(done)
+            *preparing, last = self._kernels(launch, target, table)
             last.cost = launch.cost
             if isinstance(launch, Jump) and launch.target <= done:
                 last.row += kept_through([*rows, last.row], launch.target)
@@ -94,9 +121,9 @@ class CpuBackend(Backend):
             first_steps.append(len(compiled.calls))
             for kernel in (*preparing, last):
                 name = f"{ENTRY}_{hashlib.sha256(kernel.source.encode()).hexdigest()[:32]}"
-                if name not in compiled.objects:
-                    source = kernel.source.replace(f"@{ENTRY}(", f"@{name}(")
-                    compiled.objects[name] = cached_object(source, target, self._cache)
+                if name not in kernels:
+                    named = functools.partial(kernel.source.replace, f"@{ENTRY}(", f"@{name}(")
+                    kernels[name] = build.add(name, named, target)
                 compiled.steps.append(Step(self.name, launch.layers, kernel.name))
                 compiled.calls.append(CompiledStep(name, [_portable(each) for each in kernel.row], kernel.cost))
         first_steps.append(len(compiled.calls))
@@ -107,13 +134,19 @@ class CpuBackend(Backend):
         places = overwritten(program, rows)
         for call in compiled.calls:
             call.row[:] = [_moved(each, places) for each in call.row]
-        stage = self.stage_of(compiled)
-        self._cache.trim()
-        progress("compiling", len(program.launches), len(program.launches))
-        return stage
+        buffers = {each.buffer for call in compiled.calls for each in call.row if isinstance(each, Address)}
+        compiled.packed = [each for each in buffers if each.key and self._weights.find(each.key) is each.constant]
+        return compiled, kernels
 
-    def stage_of(self, compiled: Compiled) -> Stage:
-        """Load what this or an earlier process compiled."""
+    def restore(self, compiled: Compiled) -> Stage:
+        """Load what a stored plan holds."""
+        for buffer in compiled.packed:
+            assert buffer.constant is not None
+            buffer.constant = adopt(buffer.key, buffer.constant)
+        with building(self._cache) as build:
+            return self._stage_of(compiled, build)
+
+    def _stage_of(self, compiled: Compiled, build: Build) -> Stage:
         if not self._has_told:
             self._has_told = True
             _log.warning(
@@ -123,35 +156,31 @@ class CpuBackend(Backend):
         if missing := [name for name in compiled.objects if name not in loaded]:
             loaded |= dict.fromkeys(missing, self._load([compiled.objects[name] for name in missing]))
             self._loaded.update(loaded)
-        rows = [
-            [self._tile_table(each) if isinstance(each, Microkernels) else each for each in call.row]
-            for call in compiled.calls
-        ]
-        for buffer in {each.buffer for call in compiled.calls for each in call.row if isinstance(each, Address)}:
-            if buffer.constant is not None and buffer.key is not None:
-                self._weights.adopt(buffer.key, buffer.constant)
+        used = {each for call in compiled.calls for each in call.row if isinstance(each, Microkernels)}
+        tables = {tiles: self._tile_table(tiles, build) for tiles in used}
+        rows = [[tables[each] if isinstance(each, Microkernels) else each for each in call.row] for call in compiled.calls]
         pool = the_pool(self._cache)
         threads = min(self.settings.threads or pool.size, pool.size)
         entries = {name: library.address(name) for name, library in loaded.items()}
         resources = Resources(pool, self._memory, threads, self.settings.max_request_bytes, set(loaded.values()))
-        return CpuStage(compiled, rows, entries, resources, self.stage_of)
+        return CpuStage(compiled, rows, entries, resources, self.restore)
 
     def _load(self, objects: list[bytes]) -> Library:
         return Library(objects, self._target)
 
-    def _kernels(self, launch: Launch | Sweep | Jump, target: Target) -> Iterator[Kernel]:
+    def _kernels(self, launch: Launch | Sweep | Jump, target: Target, table: Callable[[Microkernels], Address]) -> Iterator[Kernel]:
         if isinstance(launch, Jump):
             yield jump_kernel(launch, target)
         elif isinstance(launch, Sweep) and launch.ranking:
             yield sorting_kernel(launch.name, launch.ranking, target)
         elif isinstance(launch, Sweep) and any(has_tiles(store, target) for store in launch.stores):
-            yield recurrent_kernel(launch, target, self._weights, self._tile_table)
+            yield recurrent_kernel(launch, target, self._weights, table)
         elif isinstance(launch, Sweep):
             yield sweep_kernel(launch, target)
         elif isinstance(launch.core, Product):
-            yield from product_kernels(launch, target, self._weights, self._tile_table)
+            yield from product_kernels(launch, target, self._weights, table)
         elif isinstance(launch.core, Attention):
-            yield attention_kernel(launch, target, self._tile_table)
+            yield attention_kernel(launch, target, table)
         elif isinstance(launch.core, Descent):
             yield descent_kernel(launch, launch.core, target)
         else:
@@ -160,11 +189,14 @@ class CpuBackend(Backend):
     def _operand_type(self, dtype: np.dtype) -> np.dtype:
         return BFLOAT16 if self._is_reduced and dtype == FLOAT32 else working_type(dtype)
 
-    def _tile_table(self, tiles: Microkernels) -> Address:
-        if tiles not in _loaded_tiles:
-            # Writing their source takes longer than all else in a small load, so they are not found by it.
-            recipe = f"{release_digest()} {toolchain(self._target)} {tiles}"
-            library = self._load([self._cache.get(recipe, lambda: compile_object(tiles.source(), self._target))])
+    def _require_tiles(self, tiles: Microkernels, build: Build) -> Compilation | None:
+        """None if they are loaded. Writing their source takes longer than all else in a small load, so it is put off."""
+        return None if tiles in _loaded_tiles else build.add(f"{release_digest()} {tiles}", tiles.source, self._target)
+
+    def _tile_table(self, tiles: Microkernels, build: Build) -> Address:
+        if compilation := self._require_tiles(tiles, build):
+            build.finish()
+            library = self._load([code_of(compilation)])
             entries = [library.address(name) for name in tiles.names()]
             _loaded_tiles.setdefault(tiles, (library, View.of(np.array(entries, np.int64), tiles)))
         return Address(_loaded_tiles[tiles][1].buffer)

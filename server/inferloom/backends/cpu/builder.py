@@ -7,6 +7,7 @@ repeated across the lanes. Mutable state lives in variables, which LLVM turns in
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import struct
 from collections.abc import Iterator, Sequence
@@ -21,10 +22,12 @@ class Type(NamedTuple):
     bits: int
     lanes: int = 1
 
+    @functools.cache  # noqa: B019
     def __str__(self) -> str:
         name = {"f": {16: "half", 32: "float", 64: "double"}.get(self.bits), "p": "ptr"}.get(self.kind, f"i{self.bits}")
         return f"<{self.lanes} x {name}>" if self.lanes > 1 else str(name)
 
+    @functools.cache  # noqa: B019
     def by(self, lanes: int) -> Type:
         return Type(self.kind, self.bits, lanes)
 
@@ -280,6 +283,11 @@ class Function:
 
     def alike(self, *operands: Any) -> list[Value]:
         """The operands as values of one type."""
+        if len(operands) == 2 and isinstance(a := operands[0], Value):
+            if isinstance(b := operands[1], int):
+                return [a, self.value(b, a.type)]
+            if isinstance(b, Value) and a.type == b.type:
+                return [a, b]
         types = [each.type for each in operands if isinstance(each, Value)] or [I64]
         type_ = types[0].by(max(each.lanes for each in types))
         values = [self.value(each, type_).splat(type_.lanes) for each in operands]
@@ -374,6 +382,8 @@ def divide_up(a: Any, b: Any) -> Any:
 
 
 def _literal(number: Any, type_: Type) -> str:
+    if type_ == I64 and type(number) is int and abs(number) < 2**63:
+        return str(number)
     if type_.kind == "f":
         with np.errstate(over="ignore"):
             return f"0x{struct.pack('>d', float(np.dtype(f'f{type_.bits // 8}').type(number))).hex()}"

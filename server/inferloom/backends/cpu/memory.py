@@ -22,6 +22,8 @@ _WEIGHT_BLOCK = 64 * 2**20
 _FIXED_BYTES = 2**20
 _HEADER_BYTES, _word_at = object.__basicsize__, ctypes.c_int64.from_address
 
+_mapped: weakref.WeakValueDictionary[Hashable, np.ndarray] = weakref.WeakValueDictionary()
+
 
 def address_of(array: np.ndarray) -> int:
     """As NumPy's C macro finds it, in the word after the object's header. Its Python ways take ten times as long."""
@@ -54,8 +56,7 @@ class Weights:
         self, key: Hashable, shape: Sequence[int], dtype: np.dtype, fill: Callable[[np.ndarray], None]
     ) -> np.ndarray:
         """The array for `key`. If there is none, `fill` is given a new one of zeros."""
-        array = self._arrays.get(key)
-        if array is None:
+        if (array := self.find(key)) is None:
             size = int(np.prod(shape)) * dtype.itemsize
             self._total += size
             if size > self._room.size:
@@ -67,9 +68,13 @@ class Weights:
             self._arrays[key] = array
         return array
 
-    def adopt(self, key: Hashable, array: np.ndarray) -> None:
-        """Share an array of a stored plan with the plans to come."""
-        self._arrays[key] = array
+    def find(self, key: Hashable) -> np.ndarray | None:
+        return _mapped.get(key, self._arrays.get(key))
+
+
+def adopt(key: Hashable, array: np.ndarray) -> np.ndarray:
+    """Shares an array of a stored plan with the plans to come, of any network. Gives an equal one that came first."""
+    return _mapped.setdefault(key, array)
 
 
 class Memory:

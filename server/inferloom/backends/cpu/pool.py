@@ -10,7 +10,7 @@ import numpy as np
 
 from inferloom.backends.cache import KernelCache
 from inferloom.backends.cpu.abi import SCRATCH_BYTES
-from inferloom.backends.cpu.compiler import Library, cached_object
+from inferloom.backends.cpu.compiler import Library, compile_object, toolchain
 from inferloom.backends.cpu.memory import address_of, reserve
 from inferloom.backends.cpu.runner import APART, MOST_GROUPS, SHUT, Group, Own, Shared, runner_source
 from inferloom.backends.cpu.target import host
@@ -29,7 +29,9 @@ class Pool:
         target = host()
         assert target is not None
         self.size = size
-        self._library = Library([cached_object(runner_source(target), target, cache)], target)
+        source = runner_source(target)
+        code = cache.get(f"{toolchain(target)}\n{source}", lambda: compile_object(source, target))
+        self._library = Library([code], target)
         self._run, self._serve = _Run(self._library.address("run")), self._library.address("serve")
         self._run_briefly = _RunBriefly(self._library.address("run"))
         self._start_afresh()

@@ -43,6 +43,8 @@ class Compiled:
     steps: list[Step] = field(default_factory=list)
     calls: list[CompiledStep] = field(default_factory=list)
     objects: dict[str, bytes] = field(default_factory=dict)
+    # Those that hold packed weights, which their keys decide.
+    packed: list[Buffer] = field(default_factory=list)
     has_loops: bool = False
 
 

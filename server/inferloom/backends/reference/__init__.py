@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from inferloom.backends.base import BACKENDS, Backend, Frame, Progress, Stage, Step
 from inferloom.errors import Error
+from inferloom.graph.detached import Detached
 from inferloom.graph.facts import fact
 from inferloom.graph.layers import layers_of, name_of
 from inferloom.ops.base import Call, operator_for
@@ -46,6 +47,7 @@ class ReferenceBackend(Backend):
 
 class _Layer(Stage):
     def __init__(self, node: ir.Node, outputs: Sequence[ir.Value], max_bytes: int) -> None:
+        self._origin = node, outputs, max_bytes
         self._function = numpy_function(node, max_bytes)
         self._arguments = [None if value is None else name_of(value) for value in node.inputs]
         self._results = [(value.index(), name_of(value)) for value in outputs]
@@ -61,6 +63,10 @@ class _Layer(Stage):
             and not any(DEFINES_SIZES in value.meta for value in node.outputs)
             and len(node.outputs) == len(outputs) == 1
         )
+
+    def __reduce__(self) -> Any:
+        node, outputs, max_bytes = self._origin
+        return _restore, (Detached.of(node), [node.outputs.index(value) for value in outputs], max_bytes)
 
     def in_place(self, tensors: Mapping[str, np.ndarray]) -> Callable[[], bool]:
         assert self._operator is not None
@@ -93,6 +99,11 @@ class _Layer(Stage):
             for slot, name in self._results:
                 result = results[slot or 0]
                 frame.tensors[name] = np.asarray(result) if isinstance(result, np.generic) else result
+
+
+def _restore(detached: Detached, slots: list[int], max_bytes: int) -> _Layer:
+    node = detached.node()
+    return _Layer(node, [node.outputs[slot] for slot in slots], max_bytes)
 
 
 BACKENDS.add(ReferenceBackend.name, ReferenceBackend)
