@@ -36,6 +36,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=positive, default=5, help="how many turns each contestant gets")
     add("--backends", nargs="+", default=["cpu", "reference"], help="inferloom's back ends, in order of preference")
     add("--no-peers", action="store_true", help="time only inferloom, in the section generation")
+    add("--baseline", type=Path, help="a checkout of another release, whose cold loads are timed too")
     return parser.parse_args()
 
 
@@ -72,6 +73,7 @@ def main() -> None:
             arguments.backends,
             Path(cache_dir),
             not arguments.no_peers,
+            arguments.baseline,
         )
         for name in arguments.sections:
             show(SECTIONS[name], settings, console)

@@ -17,6 +17,8 @@ class Settings:
     backends: list[str]
     cache_dir: Path
     has_peers: bool = True
+    # A checkout of another release.
+    baseline: Path | None = None
 
     @property
     def server_flags(self) -> tuple[object, ...]:

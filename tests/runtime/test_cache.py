@@ -1,8 +1,10 @@
 """The kernel cache saves time, and nothing that happens to it changes an answer."""
 
+import os
 import signal
 import subprocess
 import sys
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +13,9 @@ import pytest
 
 import inferloom
 from inferloom.backends import cache
+from inferloom.backends.cpu import codegen, compile_queue, compiler
+from inferloom.backends.cpu.runner import runner_source
+from inferloom.backends.cpu.target import host
 from inferloom.runtime import Engine, Options, cache_counts, plans
 from tests.runtime.harness import assert_close, assert_same_bits, build, reference
 
@@ -136,7 +141,157 @@ def test_a_damaged_plan_is_built_again(tmp_path, builds, place):
     (entry,) = (tmp_path / "plans").iterdir()
     damaged = bytearray(entry.read_bytes())
     damaged[place] ^= 0x40
+    entry.unlink()
     entry.write_bytes(damaged)
     assert_same_bits(answer(Engine(file, options)), expected)
     Engine(file, options)
     assert len(builds) == 2
+
+
+def test_what_is_stored_is_mapped_from_the_first_load_on(tmp_path):
+    engine = Engine(heavy_model(tmp_path / "m.onnx"), Options(("cpu",), cache_dir=tmp_path))
+    assert {file_of(array) for array in engine.plans.main.weights if array.nbytes > 2**16} == {
+        str(file) for folder in ("plans", "weights") for file in (tmp_path / folder).iterdir()
+    }
+
+
+def heavy_model(path, seed=0, last=1.0, external=False):
+    """Its weights are enough to be kept. `last` is one element in the middle of the second matrix."""
+    random = np.random.default_rng([seed, *map(ord, path.parent.name)])
+    shapes = {"table": (600, 256), "w": (256, 512), "v": (512, 256)}
+    weights = {name: random.normal(0, 0.05, shape).astype("f") for name, shape in shapes.items()}
+    weights["v"][250, 7] = last
+    chain = "; ".join(f"h{number + 1} = Tanh(h{number})" for number in range(16))
+    body = f"e = Gather(table, ids); h0 = MatMul(e, w); {chain}; y = MatMul(h16, v)"
+    path.with_suffix(".data").unlink(missing_ok=True)
+    model = build(body, {"ids": "int64[n]"}, weights)
+    onnx.save(model, path, save_as_external_data=external, location=path.with_suffix(".data").name)
+    return path
+
+
+IDS = {"ids": np.arange(20)}
+
+
+def file_of(array):
+    with open("/proc/self/maps") as maps:
+        for line in maps:
+            start, end = (int(each, 16) for each in line.split()[0].split("-"))
+            if start <= array.ctypes.data < end:
+                return " ".join(line.split()[5:])
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_one_changed_weight_is_noticed_whatever_the_times_say(tmp_path, builds, external):
+    options, file = Options(("cpu",), cache_dir=tmp_path), tmp_path / "m.onnx"
+    engines = []
+    for last in (1.0, 2.0, 1.0, 2.0):
+        for each in tmp_path.glob("m.*") if heavy_model(file, last=last, external=external) else ():
+            os.utime(each, (0, 0))
+        engines.append(Engine(file, options))
+        assert_close(answer(engines[-1], IDS), inferloom.load(onnx.load(file), backends=["reference"]).run(IDS))
+    assert len(builds) == 2 + 4
+    assert len(list((tmp_path / "weights").iterdir())) == 2
+
+
+@pytest.mark.parametrize("folder", ["weights", "plans"])
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:300] + b"\x7f" * 4 + data[304:], lambda data: data[:-100], lambda data: b""]
+)
+def test_a_damaged_copy_is_not_served(tmp_path, folder, damage):
+    options, file = Options(("cpu",), cache_dir=tmp_path), heavy_model(tmp_path / "m.onnx")
+    expected = answer(Engine(file, options), IDS)
+    (entry,) = (tmp_path / folder).iterdir()
+    whole = entry.read_bytes()
+    entry.unlink()
+    entry.write_bytes(damage(whole))
+    assert_same_bits(answer(Engine(file, options), IDS), expected)
+    assert entry.read_bytes()[:10_000] == whole[:10_000]
+
+
+def test_a_changed_copy_of_a_model_shares_the_weights_that_it_kept(tmp_path):
+    options = Options(("cpu",), cache_dir=tmp_path)
+    first = Engine(heavy_model(tmp_path / "a.onnx"), options)
+    for _ in ("cold", "warm"):
+        second = Engine(file := heavy_model(tmp_path / "b.onnx", last=5.0), options)
+        ours, theirs = ({x.ctypes.data: x.nbytes for x in each.plans.main.weights} for each in (second, first))
+        assert [size for address, size in ours.items() if address not in theirs and size > 2**16] == [512 * 256 * 4]
+        assert_close(answer(second, IDS), reference(file).run(IDS))
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        "u = Unique(h16); y = Det(square); z = StringNormalizer(text)",
+        """y = Loop(count, yes, h16) <body = b (int64 i, bool c, float[] a) => (bool d, float[] z) {
+            d = Identity(c)  z = Concat<axis=0>(a, h0)
+        }>""",
+    ],
+    ids=["reference", "loop"],
+)
+def test_plans_with_steps_in_python_are_stored(tmp_path, builds, middle):
+    chain = "; ".join(f"h{number + 1} = Tanh(h{number})" for number in range(16))
+    inputs = {"h0": "float[n]", "square": "float[3,3]", "count": "int64", "text": "string[2]"}
+    onnx.save(build(f"{chain}; {middle}", inputs, {"yes": np.array(True)}), file := tmp_path / "m.onnx")
+    feeds = {"h0": np.array([1, 2, 1], "f"), "square": np.diag([1, 2, 3]).astype("f"), "count": np.array(3)}
+    feeds["text"] = np.array(["a", "b"], object)
+    options = Options(("cpu", "reference"), cache_dir=tmp_path)
+    built = Engine(file, options)
+    count, stored = len(builds), Engine(file, options)
+    assert len(builds) == count
+    assert not all(each.stage.is_exact for each in stored.plans.main._schedule)
+    assert_same_bits(answer(stored, feeds), answer(built, feeds))
+    assert_close(answer(stored, feeds), reference(file).run(feeds))
+
+
+def in_new_process(prelude, file, cache_dir):
+    program = f"""{prelude}
+import sys, inferloom
+try:
+    print(inferloom.load(sys.argv[1], backends="cpu", cache_dir=sys.argv[2]).run({{"ids": [3]}})["y"][0, 0])
+except inferloom.Error as error:
+    print(error)
+"""
+    return subprocess.run([sys.executable, "-c", program, file, cache_dir], capture_output=True, text=True)
+
+
+@pytest.mark.slow
+def test_a_full_disk_is_no_obstacle(tmp_path):
+    prelude = """
+import errno, io, tempfile
+class Full(io.FileIO):
+    def write(self, data):
+        if self.tell() + len(data) > 1000:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return super().write(data)
+tempfile.NamedTemporaryFile = lambda dir, delete: io.BufferedRandom(Full(tempfile.mktemp(dir=dir), "w+"))
+"""
+    result = in_new_process(prelude, file := heavy_model(tmp_path / "m.onnx"), tmp_path / "cache")
+    assert float(result.stdout) == pytest.approx(reference(file).run({"ids": [3]})["y"][0, 0], rel=1e-4)
+    assert not [each for each in (tmp_path / "cache").rglob("*") if each.is_file()]
+
+
+@pytest.mark.slow
+def test_a_process_that_may_not_run_new_code_says_so(tmp_path):
+    prelude = "import ctypes; assert not ctypes.CDLL(None).prctl(65, 1, 0, 0, 0), 'no PR_SET_MDWE'"
+    result = in_new_process(prelude, heavy_model(tmp_path / "m.onnx"), tmp_path)
+    if "no PR_SET_MDWE" in result.stderr:
+        pytest.skip("this kernel cannot deny executable memory")
+    assert "MemoryDenyWriteExecute=no" in result.stdout
+
+
+@pytest.mark.parametrize("script", [codegen.__file__, os.devnull], ids=["working", "dying"])
+def test_other_processes_compile_the_same_code_or_are_done_without(monkeypatch, script):
+    source, queue = runner_source(host()), compile_queue.CompileQueue(2)
+    expected, own = compiler.compile_object(source, host()), []
+    monkeypatch.setattr(compile_queue, "_BYTES_PER_PROCESS", 1)
+    monkeypatch.setattr(codegen, "__file__", script)
+    monkeypatch.setattr(codegen, "generate", lambda *given: own.append(None) or expected)
+    compilations = [compile_queue.Compilation(source, compiler._processor(host())) for _ in range(2)]
+    for each in compilations:
+        queue.submit(each)
+    while queue._waiting and queue._processes:
+        time.sleep(0.01)
+    while queue.finish(compilations):
+        pass
+    assert [each.code for each in compilations] == [expected] * 2
+    assert len(own) == (2 if script == os.devnull else 0)

@@ -1,4 +1,4 @@
-"""Compiled code on disk, under a digest of all that it was made from. An entry that fails its checksum is built again."""
+"""Compiled code on disk, under a digest of all that it was made from. What fails its checksum is built again."""
 
 import collections
 import contextlib

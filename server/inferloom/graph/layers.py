@@ -3,6 +3,7 @@
 Marks that must outlast cloning and inlining are kept in `metadata_props`.
 """
 
+import functools
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -16,7 +17,12 @@ _FIXED = "inferloom.fixed"
 
 def layers_of(node: ir.Node) -> tuple[str, ...]:
     """The names of the user's layers whose work `node` does."""
-    return tuple(json.loads(node.metadata_props[_LAYERS]))
+    return _names(node.metadata_props[_LAYERS])
+
+
+@functools.lru_cache(maxsize=256)
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(json.loads(text))
 
 
 def has_layers(node: ir.Node) -> bool:
@@ -42,7 +48,7 @@ def label(node: ir.Node) -> str:
 
 def runs_after(node: ir.Node) -> list[str]:
     """The layers that must run before `node` though it reads nothing from them: its control edges."""
-    return json.loads(node.metadata_props.get(_AFTER, "[]"))
+    return list(_names(node.metadata_props.get(_AFTER, "[]")))
 
 
 def add_control_edge(first: ir.Node, then: ir.Node) -> None:

@@ -93,7 +93,9 @@ def _find(arrays: Iterable[np.ndarray], folder: CacheFolder, graph_digest: str) 
         }
         if not candidates:
             return None
-    return next((_Copy(each, places, name, True) for name, each in candidates.items() if len(each) == end + _ALIGNMENT), None)
+    return next(
+        (_Copy(each, places, name, True) for name, each in candidates.items() if len(each) == end + _ALIGNMENT), None
+    )
 
 
 def _make(read: Callable[[], Iterable[np.ndarray]], folder: CacheFolder, graph_digest: str | None) -> _Copy:

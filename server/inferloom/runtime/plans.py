@@ -79,7 +79,9 @@ class Plans:
         plans = [self.main, *self._derived, *list(self._variants.values()), *routed]
         return sum({id(array): array.nbytes for plan in plans for array in plan.weights}.values())
 
-    def derive(self, model: ir.Model, change: str, signature: Signature, options: Options, progress: Progress) -> "Plans":
+    def derive(
+        self, model: ir.Model, change: str, signature: Signature, options: Options, progress: Progress
+    ) -> "Plans":
         """Those of a changed copy of the model."""
         user = UserModel(model, self._user.snapshot)
         with self.building:
@@ -187,15 +189,18 @@ class Plans:
         return built
 
     def _build_main(self, signature: Signature, progress: Progress) -> tuple[Plan, Description]:
-        """Working out shapes is much of a load, so the description has the plan's where they are sure to be the same."""
+        """Working out shapes is much of a load, so the description has the plan's where they cannot differ."""
         plan = self._build(self.key, progress)
         is_plain = all(backend.fingerprint or backend.compiles for backend in self._preferences)
         has_subgraphs = any(True for node in self._user.model.graph for _ in subgraphs(node))
         may_reuse = is_plain and self.key.placement is not None and not (has_subgraphs or self._user.model.functions)
         found = signature.describe({}, {}, plan.output_facts if may_reuse else None)
         import os
+
         if os.environ.get("CHECK_DESCRIBE") and found != (slow := signature.describe({}, {})):
-            open("/tmp/logs/describe.txt", "a").write(f"{os.environ.get('PYTEST_CURRENT_TEST')}\n{found.outputs}\n{slow.outputs}\n")
+            open("/tmp/logs/describe.txt", "a").write(
+                f"{os.environ.get('PYTEST_CURRENT_TEST')}\n{found.outputs}\n{slow.outputs}\n"
+            )
         return plan, found
 
     def _build(self, key: PlanKey, progress: Progress, example: Mapping[str, Any] | None = None) -> Plan:

@@ -135,7 +135,9 @@ class Signature:
         _check_names([name], self.profiles, "profile")
         return {input: sizes.opt for input, sizes in self.profiles[name].items()}
 
-    def describe(self, shapes: Mapping[str, Sequence[int]], formats: Mapping[str, str], results: Sequence[Fact] | None = None) -> Description:
+    def describe(
+        self, shapes: Mapping[str, Sequence[int]], formats: Mapping[str, str], results: Sequence[Fact] | None = None
+    ) -> Description:
         """`results` are the facts of the outputs, if they are known already."""
         _check_names(shapes, self.inputs, "input")
         _check_names(formats, [*self.inputs, *self.outputs], "input or output")

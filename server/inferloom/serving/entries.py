@@ -154,9 +154,11 @@ class Entries:
         self.track(task := asyncio.create_task(retire()))
         return task
 
-    def tidy_after_load(self, bytes_read: int) -> None:
-        """A collection takes longer with every model that is loaded, so small loads share one."""
-        self._untidied += max(bytes_read, _LEAST_LOAD_BYTES)
+    def note_load(self, files: Files) -> None:
+        self._untidied += max(files.stamp.size, _LEAST_LOAD_BYTES)
+
+    def tidy(self) -> None:
+        """Frees what loads have left. That takes longer with every model that is held, so small ones share it."""
         if self._untidied >= _TIDIED_BYTES:
             self._untidied = 0
             self.retire(None)

@@ -135,6 +135,7 @@ class Repository:
         with self._telling_failure(source), self._loading():
             start, files = time.perf_counter(), await self._loader.fetch(source, progress)
             version = await change.default_version() if source.version is None else source.version
+            self._entries.note_load(files)
             build = partial(self._loader.build, name, files, progress)
             async with self._evictor.building(name, version, files.stamp.size, False, build) as built:
                 engine = built.engine
@@ -243,6 +244,7 @@ class Repository:
                 files = await self._loader.fetch(source, unreported)
                 measured = entry.memory_bytes if files.stamp == known.stamp else None
                 size = files.stamp.size if measured is None else measured
+                self._entries.note_load(files)
                 build = partial(self._loader.build, name, files, unreported)
                 async with self._evictor.building(name, version, size, measured is not None, build) as built:
                     entry.files, entry.memory_bytes = files, built.engine.memory_bytes
@@ -271,7 +273,7 @@ class Repository:
             self.notice(error)
             raise
         finally:
-            self._entries.retire(None)
+            self._entries.tidy()
 
 
 def _failure(name: str, error: Exception, stamp: Stamp) -> Failure:

@@ -158,7 +158,9 @@ class CpuBackend(Backend):
             self._loaded.update(loaded)
         used = {each for call in compiled.calls for each in call.row if isinstance(each, Microkernels)}
         tables = {tiles: self._tile_table(tiles, build) for tiles in used}
-        rows = [[tables[each] if isinstance(each, Microkernels) else each for each in call.row] for call in compiled.calls]
+        rows = [
+            [tables[each] if isinstance(each, Microkernels) else each for each in call.row] for call in compiled.calls
+        ]
         pool = the_pool(self._cache)
         threads = min(self.settings.threads or pool.size, pool.size)
         entries = {name: library.address(name) for name, library in loaded.items()}
@@ -168,7 +170,9 @@ class CpuBackend(Backend):
     def _load(self, objects: list[bytes]) -> Library:
         return Library(objects, self._target)
 
-    def _kernels(self, launch: Launch | Sweep | Jump, target: Target, table: Callable[[Microkernels], Address]) -> Iterator[Kernel]:
+    def _kernels(
+        self, launch: Launch | Sweep | Jump, target: Target, table: Callable[[Microkernels], Address]
+    ) -> Iterator[Kernel]:
         if isinstance(launch, Jump):
             yield jump_kernel(launch, target)
         elif isinstance(launch, Sweep) and launch.ranking:
@@ -190,7 +194,7 @@ class CpuBackend(Backend):
         return BFLOAT16 if self._is_reduced and dtype == FLOAT32 else working_type(dtype)
 
     def _require_tiles(self, tiles: Microkernels, build: Build) -> Compilation | None:
-        """None if they are loaded. Writing their source takes longer than all else in a small load, so it is put off."""
+        """None if they are loaded. Writing their source takes longer than all else in a small load, so it waits."""
         return None if tiles in _loaded_tiles else build.add(f"{release_digest()} {tiles}", tiles.source, self._target)
 
     def _tile_table(self, tiles: Microkernels, build: Build) -> Address:
