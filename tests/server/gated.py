@@ -2,7 +2,7 @@
 
 While the gate is closed, a batch that has an input starting with HOLD waits, and so does loading a model named "slow",
 and building a plan for a tensor of that name. A file with SLOW in it waits too, and one with GREEDY in it runs out of
-memory the first time that it is loaded.
+memory the first time that it is loaded. A model has one batch in flight, so that holding it holds the queue.
 """
 
 import json
@@ -62,6 +62,7 @@ def marked(model, mark):
 
 def main():
     from inferloom import cli
+    from inferloom.backends.cpu import backend
     from inferloom.backends.resident import on_host
     from inferloom.errors import DeviceError
     from inferloom.runtime import Engine
@@ -69,7 +70,7 @@ def main():
     from inferloom.runtime.plans import Plans
 
     gate, build, run = Gate(os.environ["GATE"]), Engine.__init__, Engine.run
-    exhausted = set()
+    exhausted, backend._MOST_BATCHES = set(), int(os.environ.get("MOST_BATCHES", 1))
 
     def gated_build(engine, source, options, name, progress):
         content = Path(source).read_bytes() if Path(source).is_file() else b""

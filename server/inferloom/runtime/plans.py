@@ -189,19 +189,12 @@ class Plans:
         return built
 
     def _build_main(self, signature: Signature, progress: Progress) -> tuple[Plan, Description]:
-        """Working out shapes is much of a load, so the description has the plan's where they cannot differ."""
+        """Inferring shapes is slow, so the description has the plan's, if they hold for every request."""
         plan = self._build(self.key, progress)
         is_plain = all(backend.fingerprint or backend.compiles for backend in self._preferences)
         has_subgraphs = any(True for node in self._user.model.graph for _ in subgraphs(node))
         may_reuse = is_plain and self.key.placement is not None and not (has_subgraphs or self._user.model.functions)
-        found = signature.describe({}, {}, plan.output_facts if may_reuse else None)
-        import os
-
-        if os.environ.get("CHECK_DESCRIBE") and found != (slow := signature.describe({}, {})):
-            open("/tmp/logs/describe.txt", "a").write(
-                f"{os.environ.get('PYTEST_CURRENT_TEST')}\n{found.outputs}\n{slow.outputs}\n"
-            )
-        return plan, found
+        return plan, signature.describe({}, {}, plan.output_facts if may_reuse else None)
 
     def _build(self, key: PlanKey, progress: Progress, example: Mapping[str, Any] | None = None) -> Plan:
         graph, optimise = specialise(self._user.model, key.outputs, key.supplied, key.untied), key.placement is not None
