@@ -257,13 +257,14 @@ except inferloom.Error as error:
 @pytest.mark.slow
 def test_a_full_disk_is_no_obstacle(tmp_path):
     prelude = """
-import errno, io, tempfile
+import errno, io, os, tempfile
 class Full(io.FileIO):
     def write(self, data):
         if self.tell() + len(data) > 1000:
             raise OSError(errno.ENOSPC, "No space left on device")
         return super().write(data)
 tempfile.NamedTemporaryFile = lambda dir, delete: io.BufferedRandom(Full(tempfile.mktemp(dir=dir), "w+"))
+os.writev = lambda file, parts: Full(file, "w", closefd=False).write(b"".join(parts))
 """
     result = in_new_process(prelude, file := heavy_model(tmp_path / "m.onnx"), tmp_path / "cache")
     assert float(result.stdout) == pytest.approx(reference(file).run({"ids": [3]})["y"][0, 0], rel=1e-4)

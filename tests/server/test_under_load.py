@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from inferloom.cgroup import usable_cores
 from inferloom_client.v1.inference_pb2_grpc import InferenceServiceStub
 from tests.server import graphs
 from tests.server.calls import eventually, factor, first_output, floats, health, refused, request, tensor
@@ -61,6 +62,18 @@ def test_what_waits_becomes_the_next_batches_whatever_its_shapes(server, gate, b
     assert [first_output(future.result()) for future in futures] == [[2 * size] * size for size in range(1, 9)]
     assert gate.batches() == [[HOLD], [1, 2, 3, 4, 5, 6], [7, 8]]
     assert server.metric("inferloom_queue_depth") == server.metric("inferloom_queued_bytes") == 0
+
+
+@pytest.mark.skipif(usable_cores() < 2, reason="one core has one batch in flight")
+def test_a_model_answers_while_another_of_its_batches_is_in_flight(served_folder, tmp_path):
+    gate = Gate(tmp_path)
+    gate.launch["env"]["MOST_BATCHES"] = 2
+    with serve(served_folder, **gate.launch) as server, grpc.insecure_channel(server.address) as channel:
+        stub = InferenceServiceStub(channel)
+        with gate.holding(lambda: stub.Infer(double(HOLD))) as (held,):
+            assert first_output(stub.Infer(double(4))) == [8]
+            assert not held.done()
+        assert first_output(held.result()) == [2 * HOLD]
 
 
 def test_a_network_that_mixes_rows_answers_as_it_does_alone(stub, upload, gate, busy):

@@ -13,6 +13,7 @@ import onnx_ir as ir
 _LAYERS = "inferloom.layers"
 _AFTER = "inferloom.after"
 _FIXED = "inferloom.fixed"
+_NESTING = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
 
 def layers_of(node: ir.Node) -> tuple[str, ...]:
@@ -70,13 +71,9 @@ def fix(node: ir.Node) -> None:
 
 
 def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
-    for attribute in node.attributes.values():
-        if attribute.is_ref():
-            continue
-        if attribute.type == ir.AttributeType.GRAPH:
-            yield attribute.as_graph()
-        elif attribute.type == ir.AttributeType.GRAPHS:
-            yield from attribute.as_graphs()
+    for attribute in node.attributes.data.values():
+        if attribute.type in _NESTING and not attribute.is_ref():
+            yield from [attribute.value] if attribute.type == ir.AttributeType.GRAPH else attribute.value
 
 
 def all_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:

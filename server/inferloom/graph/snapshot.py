@@ -112,18 +112,23 @@ def _make(read: Callable[[], Iterable[np.ndarray]], folder: CacheFolder, graph_d
 
 
 def _write(arrays: Iterable[np.ndarray], file: BinaryIO, graph_digest: str | None) -> _Copy:
-    places, digest = [], hashlib.sha256()
+    places, end, digest, small = [], 0, hashlib.sha256(), hashlib.sha256()
     hashing: deque[Future[Any]] = deque()
     with ThreadPoolExecutor(_HASHERS, "inferloom-digest") as hashers:
         for array, data, offset in _laid_out(arrays):
             places.append((array.shape, array.dtype, offset))
-            for start in range(0, data.size if graph_digest else 0, _PIECE_BYTES):
-                hashing.append(hashers.submit(hashlib.sha256, data[start : start + _PIECE_BYTES].data))
-            file.writelines([bytes(offset - file.tell()), data.data])
+            if data.size < _LEAST_SHARED_BYTES:
+                small.update(data.data)
+            elif graph_digest:
+                pieces = (data[start : start + _PIECE_BYTES].data for start in range(0, data.size, _PIECE_BYTES))
+                hashing.extend(hashers.submit(hashlib.sha256, piece) for piece in pieces)
+            file.writelines([bytes(offset - end), data.data])
+            end = offset + data.size
             while len(hashing) > _MOST_UNHASHED:
                 digest.update(hashing.popleft().result().digest())
         for piece in hashing:
             digest.update(piece.result().digest())
+    digest.update(small.digest())
     file.write(bytes(_ALIGNMENT))
     file.flush()
     whole = graph_digest and f"{graph_digest}-{digest.hexdigest()}"

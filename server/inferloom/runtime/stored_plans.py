@@ -11,13 +11,14 @@ import contextlib
 import hashlib
 import io
 import mmap
+import os
 import pickle
 import struct
 import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -29,6 +30,7 @@ from inferloom.cache_folder import CacheFolder
 from inferloom.graph.identity import Identity
 
 _ALIGNMENT = 64
+_MOST_PARTS = os.sysconf("SC_IOV_MAX")
 _PIECE_BYTES, _CHECKERS = 8 * 2**20, 4
 # The size of the arrays, and then a checksum of the name and of all that comes before it.
 _SIZE, _CHECKSUM_BYTES = struct.Struct("<Q"), 32
@@ -84,8 +86,7 @@ class StoredPlan:
         with contextlib.suppress(pickle.PicklingError, RecursionError, OSError):
             writer.dump(contents)
             with self._folder.draft() as file:
-                file.writelines([*writer.parts, pickled.getbuffer(), _SIZE.pack(writer.size), bytes(_CHECKSUM_BYTES)])
-                file.flush()
+                _write_all(file, [*writer.parts, pickled.getbuffer(), _SIZE.pack(writer.size), bytes(_CHECKSUM_BYTES)])
                 mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
                 file.seek(end := len(mapped) - _CHECKSUM_BYTES)
                 file.write(self._checksum(mapped, end))
@@ -99,6 +100,16 @@ class StoredPlan:
         pieces = [data[start : start + _PIECE_BYTES] for start in range(0, size, _PIECE_BYTES)]
         with ThreadPoolExecutor(_CHECKERS, "inferloom-digest") as checkers:
             return hashlib.sha256(f"{self._name} {size} {list(checkers.map(zlib.crc32, pieces))}".encode()).digest()
+
+
+def _write_all(file: BinaryIO, parts: list[Any]) -> None:
+    """In few calls, since only a write that covers a whole huge page lets the kernel map it as one."""
+    left = [memoryview(part) for part in parts if len(part)]
+    while left:
+        written = os.writev(file.fileno(), left[:_MOST_PARTS])
+        while left and written >= len(left[0]):
+            written -= len(left.pop(0))
+        left[:1] = [part[written:] for part in left[:1]]
 
 
 class _Writer(pickle.Pickler):

@@ -84,13 +84,14 @@ class CpuBackend(Backend):
         return lowering.refusal(node)
 
     def compile(self, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], progress: Progress) -> Stage:
-        program = lowering.lower(nodes, outputs, self._operand_type, keep=self._weights.get)
-        total = 2 * len(program.launches)
         with building(self._cache) as build:
-            # Writing the kernels counts as the first half, and waiting for LLVM as the second.
-            compiled, kernels = self._write(program, build, lambda done: progress("compiling", done, total))
-            the_pool(self._cache)
-            build.finish(lambda done, count: progress("compiling", total * (count + done) // (2 * count), total))
+            with self._weights.packing():
+                program = lowering.lower(nodes, outputs, self._operand_type, keep=self._weights.get)
+                # Writing the kernels counts as the first half, and waiting for LLVM as the second.
+                total = 2 * len(program.launches)
+                compiled, kernels = self._write(program, build, lambda done: progress("compiling", done, total))
+                the_pool(self._cache)
+                build.finish(lambda done, count: progress("compiling", total * (count + done) // (2 * count), total))
             compiled.objects = {name: code_of(each) for name, each in kernels.items()}
             stage = self._stage_of(compiled, build)
         progress("compiling", total, total)

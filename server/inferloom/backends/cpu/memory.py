@@ -8,6 +8,7 @@ import mmap
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
@@ -15,11 +16,14 @@ from inferloom.backends.cpu.abi import SCRATCH_BYTES
 from inferloom.backends.cpu.arenas import ARENAS, LARGEST_KEPT, Arena
 
 Shape = tuple[int, ...]
+_Fill = Callable[[np.ndarray], None]
 
 _HUGE_PAGE = 2 * 2**20
 _LINE = 64
 _WEIGHT_BLOCK = 64 * 2**20
 _FIXED_BYTES = 2**20
+# What waits to be packed may hold a converted copy of its weights, so only so many do.
+_PACKERS, _MOST_UNFINISHED, _LEAST_APART = 4, 16, 2**18
 _HEADER_BYTES, _word_at = object.__basicsize__, ctypes.c_int64.from_address
 
 _mapped: weakref.WeakValueDictionary[Hashable, np.ndarray] = weakref.WeakValueDictionary()
@@ -51,11 +55,17 @@ class Weights:
         self._arrays: weakref.WeakValueDictionary[Hashable, np.ndarray] = weakref.WeakValueDictionary()
         self._room = np.empty(0, np.uint8)
         self._total = 0
+        self._lock = threading.Lock()
+        self._packers: ThreadPoolExecutor | None = None
+        self._unfinished: dict[Hashable, tuple[np.ndarray, Future[None]]] = {}
 
     def get(
-        self, key: Hashable, shape: Sequence[int], dtype: np.dtype, fill: Callable[[np.ndarray], None]
+        self, key: Hashable, shape: Sequence[int], dtype: np.dtype, fill: _Fill, may_wait: bool = False
     ) -> np.ndarray:
-        """The array for `key`. If there is none, `fill` is given a new one of zeros."""
+        """The array for `key`. If there is none, `fill` is given a new one of zeros.
+
+        One that `may_wait` is not read before `packing` ends, so a large one is filled on another thread.
+        """
         if (array := self.find(key)) is None:
             size = int(np.prod(shape)) * dtype.itemsize
             self._total += size
@@ -64,12 +74,33 @@ class Weights:
                 self._room = reserve(max(size, _WEIGHT_BLOCK if is_large else _HUGE_PAGE), huge=is_large)
             array = self._room[:size].view(dtype).reshape(shape)
             self._room = self._room[size + -size % _LINE :]
-            fill(array)
-            self._arrays[key] = array
+            if may_wait and self._packers and size >= _LEAST_APART:
+                self._unfinished[key] = array, self._packers.submit(fill, array)
+                self._await(_MOST_UNFINISHED)
+            else:
+                fill(array)
+                self._arrays[key] = array
         return array
 
+    @contextlib.contextmanager
+    def packing(self) -> Iterator[None]:
+        """If it ends without an error, every array is filled. Others are forgotten."""
+        with self._lock, ThreadPoolExecutor(_PACKERS, "inferloom-pack") as self._packers:
+            try:
+                yield
+                self._await(0)
+            finally:
+                self._packers = None
+                self._unfinished.clear()
+
+    def _await(self, left: int) -> None:
+        while len(self._unfinished) > left:
+            array, filling = self._unfinished.pop(key := next(iter(self._unfinished)))
+            filling.result()
+            self._arrays[key] = array
+
     def find(self, key: Hashable) -> np.ndarray | None:
-        return _mapped.get(key, self._arrays.get(key))
+        return self._unfinished[key][0] if key in self._unfinished else _mapped.get(key, self._arrays.get(key))
 
 
 def adopt(key: Hashable, array: np.ndarray) -> np.ndarray:

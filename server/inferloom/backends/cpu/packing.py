@@ -35,7 +35,7 @@ def packed_weights(
 ) -> View:
     """`matrices` gives B as the tiles want it, [*batch, group, *summed, columns], with `depth` summed elements in all.
 
-    It is called only if no plan has these weights packed by this `recipe` for these tiles.
+    It is called only if no plan has these weights packed by this `recipe` for these tiles, and perhaps on another thread.
     """
     shape: Any = product.b.shape
     lead, width = product.batch_rank + 1, tiles.panel_width(shape[-1])
@@ -47,7 +47,8 @@ def packed_weights(
         by_panel[..., whole:, : shape[-1] % width] = b[..., None, whole * width :]
 
     key = (key_of(product.b), tiles, recipe)
-    return View.of(weights.get(key, (*shape[:lead], -(-shape[-1] // width), depth, width), tiles.storage, fill), key)
+    packed = (*shape[:lead], -(-shape[-1] // width), depth, width)
+    return View.of(weights.get(key, packed, tiles.storage, fill, may_wait=True), key)
 
 
 def in_words(b: np.ndarray) -> np.ndarray:
