@@ -72,7 +72,8 @@ class CacheFolder:
             room = self._most_bytes or max(LEAST_ROOM, shutil.disk_usage(self._path).total // 10)
             entries = [(entry.stat(), entry.path) for entry in os.scandir(self._path)]
             for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
-                if status.st_size > room:
+                # Another load's draft may be sparse.
+                if (size := min(status.st_size, status.st_blocks * 512 or status.st_size)) > room:
                     os.unlink(path)
                 else:
-                    room -= status.st_size
+                    room -= size

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import onnx
@@ -17,6 +18,7 @@ from inferloom.backends.cpu import codegen, compile_queue, compiler
 from inferloom.backends.cpu.runner import runner_source
 from inferloom.backends.cpu.target import host
 from inferloom.runtime import Engine, Options, cache_counts, plans
+from inferloom.serving.text import heads
 from tests.runtime.harness import assert_close, assert_same_bits, build, reference
 
 MODEL = build("[secret_layer] a = Neg(secret_input); y = Softmax(a)", {"secret_input": "float[secret_size]"})
@@ -243,6 +245,19 @@ def test_plans_with_steps_in_python_are_stored(tmp_path, builds, middle):
     assert_close(answer(stored, feeds), reference(file).run(feeds))
 
 
+def test_a_derived_plan_is_stored_by_its_change_and_without_the_weights(tmp_path, builds):
+    options, file = Options(("cpu",), cache_dir=tmp_path), heavy_model(tmp_path / "m.onnx")
+    for _ in ("cold", "warm"):
+        engine = Engine(file, options)
+        for bias in (1.0, 2.0):
+            dense = partial(heads.Head.dense, weight=np.eye(2, 256), bias=np.full(2, bias), activation="Identity")
+            derived = engine.derive(partial(heads.attach, output="y", stages=[dense]), lambda *_: None)
+            (found,) = answer(derived, IDS).values()
+            np.testing.assert_allclose(found, answer(engine, IDS)["y"][:, :2] + bias, rtol=1e-6)
+        assert len(builds) == 3
+    assert sorted(entry.stat().st_size > 2**17 for entry in (tmp_path / "plans").iterdir()) == [False, False, True]
+
+
 def in_new_process(prelude, file, cache_dir):
     program = f"""{prelude}
 import sys, inferloom
@@ -264,7 +279,7 @@ class Full(io.FileIO):
             raise OSError(errno.ENOSPC, "No space left on device")
         return super().write(data)
 tempfile.NamedTemporaryFile = lambda dir, delete: io.BufferedRandom(Full(tempfile.mktemp(dir=dir), "w+"))
-os.writev = lambda file, parts: Full(file, "w", closefd=False).write(b"".join(parts))
+os.pwritev = lambda file, parts, offset: Full(file, "w", closefd=False).write(bytes(2000))
 """
     result = in_new_process(prelude, file := heavy_model(tmp_path / "m.onnx"), tmp_path / "cache")
     assert float(result.stdout) == pytest.approx(reference(file).run({"ids": [3]})["y"][0, 0], rel=1e-4)

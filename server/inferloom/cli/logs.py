@@ -55,7 +55,7 @@ def progress_of(name: str) -> Progress:
 class _TextFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         timeline = TIMELINE.get()
-        return super().formatMessage(record) + (f" (trace {timeline.trace_id})" if timeline else "")
+        return terminal.printable(super().formatMessage(record)) + (f" (trace {timeline.trace_id})" if timeline else "")
 
 
 class _JsonFormatter(logging.Formatter):

@@ -25,16 +25,16 @@ _Answer = TypeVar("_Answer")
 
 def _once_for_each_form(ask: Callable[..., _Answer]) -> Callable[..., _Answer]:
     """A network has thousands of nodes, but few that differ in their attributes or the types of their inputs."""
-    answers = remembered(lambda: {})
+    answers: Callable[[], dict[Any, tuple[_Answer]]] = remembered(lambda: {})
 
     @functools.wraps(ask)
     def asking(node: ir.Node, call: Call, *given: Sequence[Fact | None]) -> _Answer:
         attributes = tuple((name, each.type, each.value) for name, each in node.attributes.items())
         if not all(kind in _SCALARS or (kind == _INTS and len(value) <= MOST_SIZES) for _, kind, value in attributes):
             return ask(node, call, *given)
-        slots = [value is None for value in node.inputs], [not value.name for value in node.outputs]
+        slots = [*(value is None for value in node.inputs), None, *(not value.name for value in node.outputs)]
         types = [each and (each.dtype,) for inputs in given for each in inputs]
-        form = (call.name, call.version, attributes, *map(tuple, (*slots, types)))
+        form = (call.name, call.version, attributes, tuple(slots), tuple(types))
         if (found := (known := answers()).get(form)) is None:
             if len(known) >= _MOST_FORMS:
                 known.clear()

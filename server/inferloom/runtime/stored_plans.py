@@ -11,7 +11,6 @@ import contextlib
 import hashlib
 import io
 import mmap
-import os
 import pickle
 import struct
 import zlib
@@ -26,11 +25,13 @@ from numpy.lib.array_utils import byte_bounds
 
 from inferloom.backends.base import Backend
 from inferloom.backends.cache import count_hit, release_digest
+from inferloom.backends.draft import Draft, drafting
 from inferloom.cache_folder import CacheFolder
 from inferloom.graph.identity import Identity
 
 _ALIGNMENT = 64
-_MOST_PARTS = os.sysconf("SC_IOV_MAX")
+# Winograd makes weights four times as large.
+_ROOM_FACTOR = 4
 _PIECE_BYTES, _CHECKERS = 8 * 2**20, 4
 # The size of the arrays, and then a checksum of the name and of all that comes before it.
 _SIZE, _CHECKSUM_BYTES = struct.Struct("<Q"), 32
@@ -55,8 +56,13 @@ class StoredPlan:
         if found := self._read():
             count_hit()
             return found[0]
-        contents = build()
-        return found[0] if (found := self._write(contents)) else contents
+        built = []
+        with contextlib.suppress(OSError, pickle.PicklingError, RecursionError), self._folder.draft() as file:
+            with drafting(file, _ROOM_FACTOR * sum(array.nbytes for array in self._weights)) as draft:
+                built.append(build())
+            return self._write(built[0], draft, file)[0]
+        # The cache is read-only or full, or a part of the plan, such as a plugin's step, cannot be stored.
+        return built[0] if built else build()
 
     def derived(self, recipe: str) -> "StoredPlan | None":
         """The place for another plan of the same model, if this one is stored."""
@@ -80,20 +86,17 @@ class StoredPlan:
         mapped.madvise(mmap.MADV_DONTNEED)
         return (contents,)
 
-    def _write(self, contents: object) -> tuple[Any] | None:
-        """Gives them as they are read back. Nothing is written if a part, such as a plugin's step, cannot be stored."""
-        writer = _Writer(pickled := io.BytesIO(), self._weights, self._backends)
-        with contextlib.suppress(pickle.PicklingError, RecursionError, OSError):
-            writer.dump(contents)
-            with self._folder.draft() as file:
-                _write_all(file, [*writer.parts, pickled.getbuffer(), _SIZE.pack(writer.size), bytes(_CHECKSUM_BYTES)])
-                mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-                file.seek(end := len(mapped) - _CHECKSUM_BYTES)
-                file.write(self._checksum(mapped, end))
-                self._folder.publish(file, self._name)
-            self._folder.trim()
-            return self._load(mapped)
-        return None
+    def _write(self, contents: object, draft: Draft, file: BinaryIO) -> tuple[Any]:
+        writer = _Writer(pickled := io.BytesIO(), self._weights, draft, self._backends)
+        writer.dump(contents)
+        draft.write(draft.size, [*writer.parts, pickled.getbuffer(), _SIZE.pack(writer.size)])
+        end = writer.size + pickled.tell() + _SIZE.size
+        file.truncate(end + _CHECKSUM_BYTES)
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        draft.write(end, [self._checksum(mapped, end)])
+        self._folder.publish(file, self._name)
+        self._folder.trim()
+        return self._load(mapped)
 
     def _checksum(self, mapped: mmap.mmap, size: int) -> bytes:
         data = memoryview(mapped)[:size]
@@ -102,24 +105,15 @@ class StoredPlan:
             return hashlib.sha256(f"{self._name} {size} {list(checkers.map(zlib.crc32, pieces))}".encode()).digest()
 
 
-def _write_all(file: BinaryIO, parts: list[Any]) -> None:
-    """In few calls, since only a write that covers a whole huge page lets the kernel map it as one."""
-    left = [memoryview(part) for part in parts if len(part)]
-    while left:
-        written = os.writev(file.fileno(), left[:_MOST_PARTS])
-        while left and written >= len(left[0]):
-            written -= len(left.pop(0))
-        left[:1] = [part[written:] for part in left[:1]]
-
-
 class _Writer(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, weights: list[np.ndarray], backends: list[Backend]) -> None:
+    def __init__(self, file: io.BytesIO, weights: list[np.ndarray], draft: Draft, backends: list[Backend]) -> None:
         super().__init__(file)
-        self._spans = sorted((*byte_bounds(array), number) for number, array in enumerate(weights))
+        spans = [(*byte_bounds(array), number) for number, array in enumerate(weights)]
+        self._spans = sorted([*spans, (draft.address, draft.address + draft.size, -1)])
         self._backends = backends
         self._placed: dict[int, tuple[np.ndarray, int]] = {}
         self.parts: list[Any] = []
-        self.size = 0
+        self.size = draft.size
 
     def persistent_id(self, thing: Any) -> Any:
         if type(thing) in _PLAIN:

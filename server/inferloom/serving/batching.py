@@ -1,9 +1,8 @@
 """A model's queue. It never waits for company: an idle model runs a request at once, and a busy one takes whatever
 arrived meanwhile as its next batch.
 
-Requests are submitted and awaited on one event loop, and run on the queue's own thread. With a thread each, models
-share the cores step by step, and a long run of one does not hold up another. A model on GPUs has two threads
-for each, so that one batch is copied while another computes.
+Requests are submitted and awaited on one event loop, and run on the queue's own threads, one for each batch that the
+model's back ends can usefully have in flight. So a long run of one model does not hold up another.
 """
 
 import asyncio

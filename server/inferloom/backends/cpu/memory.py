@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import itertools
 import math
 import mmap
@@ -14,6 +15,7 @@ import numpy as np
 
 from inferloom.backends.cpu.abi import SCRATCH_BYTES
 from inferloom.backends.cpu.arenas import ARENAS, LARGEST_KEPT, Arena
+from inferloom.backends.draft import DRAFT, Draft
 
 Shape = tuple[int, ...]
 _Fill = Callable[[np.ndarray], None]
@@ -68,17 +70,16 @@ class Weights:
         """
         if (array := self.find(key)) is None:
             size = int(np.prod(shape)) * dtype.itemsize
-            self._total += size
-            if size > self._room.size:
-                is_large = self._total >= _HUGE_PAGE
-                self._room = reserve(max(size, _WEIGHT_BLOCK if is_large else _HUGE_PAGE), huge=is_large)
-            array = self._room[:size].view(dtype).reshape(shape)
-            self._room = self._room[size + -size % _LINE :]
             if may_wait and self._packers and size >= _LEAST_APART:
+                if (draft := DRAFT.get()) and (place := draft.take(size)) is not None:
+                    fill = functools.partial(_fill_in_draft, draft, fill)
+                else:
+                    place = self._take(size)
+                array = place.view(dtype).reshape(shape)
                 self._unfinished[key] = array, self._packers.submit(fill, array)
                 self._await(_MOST_UNFINISHED)
             else:
-                fill(array)
+                fill(array := self._take(size).view(dtype).reshape(shape))
                 self._arrays[key] = array
         return array
 
@@ -93,6 +94,14 @@ class Weights:
                 self._packers = None
                 self._unfinished.clear()
 
+    def _take(self, size: int) -> np.ndarray:
+        self._total += size
+        if size > self._room.size:
+            is_large = self._total >= _HUGE_PAGE
+            self._room = reserve(max(size, _WEIGHT_BLOCK if is_large else _HUGE_PAGE), huge=is_large)
+        taken, self._room = self._room[:size], self._room[size + -size % _LINE :]
+        return taken
+
     def _await(self, left: int) -> None:
         while len(self._unfinished) > left:
             array, filling = self._unfinished.pop(key := next(iter(self._unfinished)))
@@ -101,6 +110,12 @@ class Weights:
 
     def find(self, key: Hashable) -> np.ndarray | None:
         return self._unfinished[key][0] if key in self._unfinished else _mapped.get(key, self._arrays.get(key))
+
+
+def _fill_in_draft(draft: Draft, fill: _Fill, array: np.ndarray) -> None:
+    data = reserve(array.nbytes, huge=True)
+    fill(data.view(array.dtype).reshape(array.shape))
+    draft.write(address_of(array) - draft.address, [data.data])
 
 
 def adopt(key: Hashable, array: np.ndarray) -> np.ndarray:

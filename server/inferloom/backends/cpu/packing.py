@@ -35,7 +35,7 @@ def packed_weights(
 ) -> View:
     """`matrices` gives B as the tiles want it, [*batch, group, *summed, columns], with `depth` summed elements in all.
 
-    It is called only if no plan has these weights packed by this `recipe` for these tiles, and perhaps on another thread.
+    It is called only if no plan has these weights packed by this `recipe` for these tiles, perhaps on another thread.
     """
     shape: Any = product.b.shape
     lead, width = product.batch_rank + 1, tiles.panel_width(shape[-1])

@@ -89,8 +89,12 @@ def _fastest(product: Product, sizes_of_patch: Sequence[int]) -> int | None:
 def transformed_filters(filters: np.ndarray, m: int) -> np.ndarray:
     """As [1, points, channels, filters]."""
     matrix = _matrices(m)[1]
-    points: np.ndarray = np.kron(matrix, matrix).astype(np.float32) @ filters.reshape(9, -1)
-    return points.reshape(1, -1, *filters.shape[-2:])
+    by_channel = np.ascontiguousarray(
+        filters.reshape(9, *filters.shape[-2:]).swapaxes(0, 1), np.result_type(filters, "f")
+    )
+    # A product for each channel is too small for BLAS to wake its threads, which would spin on the compilers' cores.
+    points: np.ndarray = np.kron(matrix, matrix).astype(np.float32) @ by_channel
+    return points.swapaxes(0, 1)[None]
 
 
 def integer_filters(filters: np.ndarray) -> np.ndarray:
