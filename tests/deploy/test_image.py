@@ -1,11 +1,9 @@
-"""The Dockerfile's own install, start and health commands, replayed with its paths moved under a temporary folder."""
+"""The `cpu` image, built from the Dockerfile and started as Docker, Compose and KServe start it."""
 
 import json
-import re
 import shutil
 import subprocess
-import sys
-from pathlib import Path
+from contextlib import contextmanager
 
 import grpc
 import pytest
@@ -13,95 +11,101 @@ import yaml
 from tritonclient.grpc import InferenceServerClient
 
 from inferloom_client import Client, InferloomError
-from tests.deploy.outside import DEPLOY, DIGITS, MARKS, ROOT, SEVEN, compose, eventually, run
+from tests.deploy.buildah import Storage, terminate
+from tests.deploy.outside import DEPLOY, DIGITS, MARKS, SEVEN, compose, eventually, run
 from tests.server.calls import call
-from tests.server_process import HTTP, environment, serve
+from tests.server_process import HTTP, serve
 
 pytestmark = MARKS
 
 
-def stage(name):
-    """Its instructions, as (keyword, rest)."""
-    text = re.sub(r"\\\n\s*", "", (ROOT / "Dockerfile").read_text())
-    body = re.search(rf"^FROM \S+ AS {name}\n(.*?)(?=^FROM|\Z)", text, re.MULTILINE | re.DOTALL)[1]
-    return re.findall(r"^([A-Z]+) (.*)", body, re.MULTILINE)
+class Container:
+    def __init__(self, settings, command):
+        self.settings, self.command = settings, command
 
-
-class Image:
-    def __init__(self, root):
-        self.root, runtime = root, dict(stage("runtime"))
-        admitted = [line[1:] for line in (ROOT / ".dockerignore").read_text().split() if line.startswith("!")]
-        clean = {"PYTHONPATH": "", "PATH": f"{Path(sys.base_prefix, 'bin')}:/usr/bin:/bin"}
-        for keyword, rest in [*stage("install-cpu"), ("COPY", runtime["COPY"])]:
-            if keyword == "RUN":
-                run("sh", "-c", self.move(rest), cwd=root / "src", env=clean)
-            elif keyword == "COPY":
-                *names, target = self.move(rest).split()
-                assert set(names) <= set(admitted)
-                for name in names:
-                    _copy(ROOT / name, root / "src" / target / (name if target.endswith("/") else ""))
-        pairs = (pair.split("=") for pair in self.move(runtime["ENV"]).replace("$PATH", clean["PATH"]).split())
-        self.env = clean | dict(pairs)
-        self.entry_point = json.loads(runtime["ENTRYPOINT"])
-        self.health_check = json.loads(self.move(runtime["HEALTHCHECK"].partition("CMD")[2]))
-
-    def move(self, text):
-        return re.sub(r"(?<![\w/])/(?=opt|var|mnt|models)", f"{self.root}/", text)
-
-    def start(self, arguments, env=None):
+    @contextmanager
+    def start(self, arguments, **options):
         """On free ports, in place of the container's own."""
-        command, *rest = (self.move(word) for word in arguments if "port=" not in word)
+        command, *rest = (word for word in arguments if "port=" not in word)
         assert command == "serve"
-        return serve(*rest, *HTTP, program=self.entry_point, env=self.env | (env or {}), cwd=self.root)
+        with serve(*rest, *HTTP, program=self.command(*self.settings["Entrypoint"], **options)) as server:
+            yield server
+            terminate(server.process)
+            assert server.process.wait(60) == 0, server.log()
 
     def is_healthy(self, server):
-        env = environment(self.env | {"INFERLOOM_PORT": server.address.partition(":")[2]})
-        return subprocess.run(self.health_check, env=env).returncode == 0
-
-
-def _copy(source, target):
-    target.parent.mkdir(parents=True, exist_ok=True)
-    if source.is_dir():
-        shutil.copytree(source, target, ignore=shutil.ignore_patterns("__pycache__"))
-    else:
-        shutil.copy(source, target)
+        _, *check = self.settings["Healthcheck"]["Test"]
+        words = self.command(*check, env={"INFERLOOM_PORT": server.address.partition(":")[2]})
+        return subprocess.run(words).returncode == 0
 
 
 @pytest.fixture(scope="module")
-def image(tmp_path_factory):
-    image = Image(tmp_path_factory.mktemp("image"))
-    mount = compose()["services"]["inferloom"]["volumes"][0]
-    _copy(Path(mount["source"]), Path(image.move(mount["target"])))
-    yield image
-    shutil.rmtree(image.root)
+def container(tmp_path_factory):
+    storage = Storage(folder := tmp_path_factory.mktemp("images"))
+    try:
+        storage.add_base()
+        settings = storage.build("cpu")
+        with storage.container("cpu") as command:
+            yield Container(settings, command)
+    finally:
+        shutil.rmtree(folder)
 
 
-def test_it_starts_as_compose_starts_it(image):
-    assert list(image.root.glob("opt/inferloom/lib/*/site-packages/inferloom/cli/__pycache__/serve.*.pyc"))
+@pytest.fixture
+def models(tmp_path):
+    """A folder that the image's user may read."""
+    tmp_path.chmod(0o755)
+    return tmp_path
+
+
+def reads_a_seven(client):
+    return client.infer("digits", json.loads(SEVEN.read_text()))["probabilities"].argmax() == 7
+
+
+def test_it_serves_a_mounted_folder_as_its_own_user(container):
+    assert run(*container.command("id", "-u")) == "10001\n"
+    assert run(*container.command("find", "/opt/inferloom", "-path", "*/inferloom/cli/__pycache__/serve.*.pyc"))
+    with container.start(container.settings["Cmd"], mounts={"/models": DIGITS.parent}) as server:
+        with Client(server.address) as client:
+            assert reads_a_seven(client)
+        assert container.is_healthy(server)
+    assert not container.is_healthy(server)
+    assert run(*container.command("find", "/var/cache/inferloom", "-path", "*/kernels/*", "-type", "f"))
+
+
+def test_it_starts_as_compose_starts_it(container, models):
     service = compose()["services"]["inferloom"]
-    with image.start(service["command"], service["environment"]) as server, Client(server.address) as client:
-        assert image.is_healthy(server) and call(server, "/v2/health/ready").json == {"ready": True}
-        assert client.infer("digits", json.loads(SEVEN.read_text()))["probabilities"].argmax() == 7
+    mount = service["volumes"][0]
+    shutil.copytree(mount["source"], models, dirs_exist_ok=True)
+    options = {"env": service["environment"], "mounts": {mount["target"]: models}}
+    with container.start(service["command"], **options) as server, Client(server.address) as client:
+        assert call(server, "/v2/health/ready").json == {"ready": True} and reads_a_seven(client)
         with pytest.raises(InferloomError, match=r"needs an admin token.*INFERLOOM_ADMIN_TOKEN") as refusal:
             client.load("sent", DIGITS)
         assert refusal.value.code == grpc.StatusCode.PERMISSION_DENIED
-        shutil.copy(DIGITS, image.root / "models/dropped.onnx")
+        shutil.copy(DIGITS, models / "dropped.onnx")
         eventually(lambda: "dropped" in [model.name for model in client.list()])
-    assert server.process.returncode == 0 and not image.is_healthy(server)
 
 
-def test_an_admin_token_allows_loading(image):
+def test_an_admin_token_allows_loading(container):
     service = compose(INFERLOOM_ADMIN_TOKEN="secret")["services"]["inferloom"]
-    with image.start(service["command"], service["environment"]) as server, Client(server.address, "secret") as client:
+    with (
+        container.start(service["command"], env=service["environment"]) as server,
+        Client(server.address, "secret") as client,
+    ):
         assert client.load("sent", DIGITS).inputs[0].tensor_name == "image"
 
 
-def test_it_starts_as_kserve_starts_it(image):
-    _copy(DIGITS, image.root / "mnt/models/model.onnx")
+def test_it_starts_as_kserve_starts_it(container, models):
+    shutil.copy(DIGITS, models / "model.onnx")
     runtime = yaml.safe_load((DEPLOY / "kubernetes/kserve/serving-runtime.yaml").read_text())
     arguments = [word.replace("{{.Name}}", "reader") for word in runtime["spec"]["containers"][0]["args"]]
-    with image.start(arguments) as server, InferenceServerClient(server.address) as triton:
+    with (
+        container.start(arguments, mounts={"/mnt/models": models}) as server,
+        InferenceServerClient(server.address) as triton,
+    ):
         assert triton.is_model_ready("reader")
-        server.process.terminate()
+        terminate(server.process)
         eventually(lambda: not triton.is_server_ready())
         assert triton.is_model_ready("reader")
+        server.process.wait(60)

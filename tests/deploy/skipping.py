@@ -1,0 +1,17 @@
+"""Tells what a machine cannot do from what inferloom gets wrong."""
+
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+
+
+@contextmanager
+def or_skip(failure):
+    """A program that is missing or fails in the block skips the test, so the block must use nothing of inferloom's."""
+    try:
+        yield
+    except subprocess.CalledProcessError as error:
+        pytest.skip(f"{failure}: {error} {error.stderr or ''}".strip())
+    except (FileNotFoundError, SystemExit) as error:
+        pytest.skip(f"{failure}: {error}")
