@@ -90,6 +90,6 @@ def terminate(process):
 
 
 def _install_debian(folder):
-    subprocess.run(["debootstrap", *_DEBIAN, folder], stdout=subprocess.DEVNULL, check=True)
+    subprocess.run(["debootstrap", *_DEBIAN, folder], capture_output=True, text=True, check=True)
     for package in folder.glob("var/cache/apt/archives/*.deb"):
         package.unlink()

@@ -12,6 +12,7 @@ def or_skip(failure):
     try:
         yield
     except subprocess.CalledProcessError as error:
-        pytest.skip(f"{failure}: {error} {error.stderr or ''}".strip())
+        last_words = (error.stderr or error.stdout or str(error)).splitlines()[-2:]
+        pytest.skip(f"{failure}: {' '.join(last_words)}")
     except (FileNotFoundError, SystemExit) as error:
         pytest.skip(f"{failure}: {error}")
