@@ -81,3 +81,12 @@ def test_the_client_installs_alone(tmp_path):
     assert installed - {"pip", "setuptools", "typing_extensions"} == needed
     with serve(MINILM) as server:
         check_answer(tmp_path, programs / "python", "-c", CALL, server.address)
+
+
+def test_installing_the_server_again_restores_what_uninstalling_the_client_took(tmp_path):
+    programs = install(ROOT, tmp_path)
+    for words in (("install", ROOT / "client"), ("uninstall", "--yes", "inferloom-client"), ("install", ROOT)):
+        run(programs / "pip", "--quiet", *words, cwd=tmp_path)
+    digits = ROOT / "examples/digits/digits.onnx"
+    with serve(digits, program=[programs / "inferloom"], cwd=tmp_path, env=CLEAN) as server:
+        assert "digits" in run(programs / "inferloom", "list", "--server", server.address, cwd=tmp_path)
