@@ -28,3 +28,11 @@ def test_the_main_loop_is_mostly_products(name, architecture):
     *_, spilled, density = sass.cells(code, architecture)
     count, unit = density.split(" for each ")
     assert (spilled, unit) == (0, "HMMA") and float(count) <= most
+
+
+def test_a_residual_does_not_spill_where_two_blocks_of_warpgroups_share_the_registers():
+    body = "a = Conv(x, j); b = Conv(a, k, c); s = Add(b, a); r = Relu(s); y = Conv(r, l)"
+    model = build(body, _IMAGES, dict.fromkeys("jkl", "float[256,256,1,1]") | {"c": "float[256]"})
+    kernels = sass.tuned_kernels(model, "sm_90", on_warps=False, only_largest=False)
+    (code,) = (code for code, name in kernels.items() if "Add" in name and sass.tile_of(code) == [128, 128])
+    assert sass.cells(code, 90)[-3:-1] == [2, 0]

@@ -229,7 +229,9 @@ struct Product {
   // Several results are computed before any is stored, so that what they read is fetched together.
   DEVICE void finish(const Sums& sums, unsigned top, unsigned side) {
     constexpr int PIECES = WARP_COLUMNS / 4 / LANES;
-    constexpr int WANTED = Step::TOGETHER / (SUMS > 96 ? 4 : THREADS * TEAMS * BLOCKS > 256 ? 2 : 1);
+    // Fewer where a thread has few registers, and fewest where the sums take half of a multiprocessor's.
+    constexpr int RESIDENT = THREADS * TEAMS * BLOCKS;
+    constexpr int WANTED = Step::TOGETHER / (SUMS * RESIDENT >= 32768 ? 4 : RESIDENT > 256 ? 2 : 1);
     constexpr int TOGETHER = WANTED < 1 ? 1 : WANTED;
     const unsigned own = side + threadIdx.x % 4 * RUN;
     // Past the last column a thread computes its first again, since an epilogue may read what other threads store.
