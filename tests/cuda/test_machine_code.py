@@ -3,6 +3,7 @@
 import pytest
 
 from benchmarks import sass
+from tests.cuda.ptx import cuda_api
 from tests.runtime.harness import build
 from tests.runtime.kernel_cases import attention
 
@@ -18,6 +19,12 @@ MODELS = {
         14,
     ),
 }
+
+
+@pytest.fixture(autouse=True)
+def stand_in_first():
+    """NVRTC's bindings import the driver's, after which no test of this process could have the PTX device."""
+    cuda_api.install()
 
 
 @pytest.mark.parametrize("architecture", [75, 90])
