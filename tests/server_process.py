@@ -36,6 +36,10 @@ class Server:
     def log(self) -> str:
         return self.log_file.read_text()
 
+    def require_clean_log(self) -> None:
+        log = self.log()
+        assert (start := log.find("Traceback")) < 0, log[max(0, start - 500) : start + 5000]
+
     @cached_property
     def url(self) -> str | None:
         """None if it serves no HTTP."""

@@ -24,7 +24,7 @@ def server(folder):
     graphs.save(graphs.scale(2), folder / "double.onnx")
     with serve(folder, *HTTP, "--threads", 1) as running:
         yield running
-        assert "Traceback" not in running.log()
+        running.require_clean_log()
 
 
 @pytest.fixture

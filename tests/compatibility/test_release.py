@@ -33,7 +33,7 @@ def server(folder):
     flags = ["--keep-uploads", folder / "uploads", "--backends", "cpu,reference", "--allow-shared-memory"]
     with serve(folder, *flags) as running:
         yield running
-        assert "Traceback" not in running.log()
+        running.require_clean_log()
 
 
 @pytest.fixture

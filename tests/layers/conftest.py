@@ -18,7 +18,7 @@ _NUMBERS = itertools.count()
 def layers_server(tmp_path_factory):
     with serve("--allow-folder", tmp_path_factory.getbasetemp()) as running:
         yield running
-        assert "Traceback" not in running.log()
+        running.require_clean_log()
 
 
 @pytest.fixture(scope="session")

@@ -54,7 +54,7 @@ def strict(gate, tmp_path_factory):
     launch = gate.launch | {"env": gate.launch["env"] | tokens}
     with serve(folder, "--max-streams", 1, "--max-message-bytes", "1MB", **launch) as server:
         yield server
-        assert "Traceback" not in server.log()
+        server.require_clean_log()
 
 
 @pytest.fixture

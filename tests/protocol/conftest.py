@@ -17,7 +17,7 @@ def open_server(triton_folder):
     with serve(triton_folder, *HTTP, "--allow-shared-memory", "--backends", "reference") as running:
         yield running
         assert running.process.poll() is None
-        assert "Traceback" not in running.log()
+        running.require_clean_log()
 
 
 @pytest.fixture

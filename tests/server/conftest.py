@@ -29,7 +29,7 @@ def shared_server(served_folder):
     with serve(served_folder, *HTTP) as running:
         yield running
         assert running.process.poll() is None
-        assert "Traceback" not in running.log()
+        running.require_clean_log()
 
 
 @pytest.fixture(scope="session")

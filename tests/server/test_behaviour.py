@@ -45,7 +45,7 @@ def server(folder, gate):
     env = gate.launch["env"] | {"INFERLOOM_TOKEN": USER, "INFERLOOM_ADMIN_TOKEN": ADMIN}
     with serve(folder, *HTTP, *flags, program=gate.launch["program"], env=env) as running:
         yield running
-        assert "Traceback" not in running.log()
+        running.require_clean_log()
 
 
 @pytest.fixture(params=ALL_KINDS)

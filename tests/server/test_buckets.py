@@ -57,7 +57,7 @@ def watching(store, cache):
         "s3://bucket/served", "s3://bucket/a=1.onnx", *flags, "--cache-dir", cache, env=store.environment
     ) as ran:
         yield ran
-        assert "Traceback" not in ran.log()
+        ran.require_clean_log()
 
 
 @pytest.fixture

@@ -36,7 +36,7 @@ def server(tmp_path_factory):
         folder, "--memory-budget", BUDGET, "--max-queued-bytes", QUEUED, "--backends", "cpu,reference"
     ) as running:
         yield running
-        assert "Traceback" not in running.log()
+        running.require_clean_log()
 
 
 @pytest.fixture(autouse=True)

@@ -31,7 +31,7 @@ def server(served_folder, tmp_path_factory):
     sources = [served_folder / "double.onnx", expand, "--backends", "reference", "--memory-budget", "100MB"]
     with serve(*sources, *HTTP, *limits, *allowed, "--http-body-timeout", 0.5) as running:
         yield running
-        assert "Traceback" not in running.log()
+        running.require_clean_log()
 
 
 @pytest.fixture(autouse=True)

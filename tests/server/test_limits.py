@@ -30,7 +30,7 @@ ONE = request("double", tensor("x", floats(1)))
 def server(served_folder):
     with serve(served_folder, *(word for pair in LIMITS.items() for word in pair), "--log-requests") as running:
         yield running
-        assert "Traceback" not in running.log()
+        running.require_clean_log()
 
 
 @pytest.fixture(autouse=True)

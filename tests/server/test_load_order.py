@@ -30,7 +30,7 @@ def folder(tmp_path_factory):
 def server(folder, gate):
     with serve("--keep-uploads", folder, "--backends", "reference", **gate.launch) as running:
         yield running
-        assert "Traceback" not in running.log()
+        running.require_clean_log()
 
 
 @pytest.fixture

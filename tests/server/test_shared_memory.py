@@ -23,7 +23,7 @@ LARGE = np.random.default_rng(0).random(100_000, np.float32)
 def server(served_folder):
     with serve(served_folder, "--allow-shared-memory", env={"INFERLOOM_ADMIN_TOKEN": ADMIN}) as running:
         yield running
-        assert "Traceback" not in running.log()
+        running.require_clean_log()
 
 
 @pytest.fixture

@@ -96,7 +96,7 @@ def traced(receiver, tmp_path_factory):
     variables = {"OTEL_BSP_SCHEDULE_DELAY": 10, "OTEL_RESOURCE_ATTRIBUTES": "k8s.pod.name=one"}
     with serve(folder, *HTTP, "--log-requests", env=receiver.variables | variables) as server:
         yield server
-        assert "Traceback" not in server.log()
+        server.require_clean_log()
 
 
 @pytest.mark.parametrize("kind", wires.ALL_KINDS)

@@ -12,7 +12,7 @@ def workshop():
     with serve("--max-workspace-handles", 2000, "--max-workspace-nodes", 5000) as running:
         yield running
         assert running.process.poll() is None
-        assert "Traceback" not in running.log()
+        running.require_clean_log()
 
 
 @pytest.fixture(scope="session")

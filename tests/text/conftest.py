@@ -29,7 +29,7 @@ def text_server(tmp_path_factory, hub_files):
         serve(folder, *flags, "--allow-hub", "--allow-folder", tmp_path_factory.getbasetemp(), env=env) as running,
     ):
         yield running
-        assert "Traceback" not in running.log()
+        running.require_clean_log()
 
 
 @pytest.fixture

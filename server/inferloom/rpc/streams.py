@@ -19,13 +19,24 @@ async def send(context: Context, share: Share, reply: bytes) -> None:
 
 
 async def unless_stopping(work: Coroutine[Any, Any, None], stopping: asyncio.Event) -> bool:
-    """Whether `work` finished before `stopping` was set. If not, it is cancelled."""
-    working, stopped = asyncio.create_task(work), asyncio.create_task(stopping.wait())
+    """Whether `work` finished before `stopping` was set. If not, it is cancelled.
+
+    It runs in the caller's task, so it has let go of what it holds, such as a claim, before the caller closes anything.
+    """
+    scope = asyncio.timeout(None)
+
+    async def interrupt() -> None:
+        await stopping.wait()
+        scope.reschedule(0)
+
+    watcher = asyncio.create_task(interrupt())
     try:
-        await asyncio.wait((working, stopped), return_when=asyncio.FIRST_COMPLETED)
-        if working.done():
-            working.result()
-        return working.done()
+        async with scope:
+            await work
+    except TimeoutError:
+        if not scope.expired():
+            raise
+        return False
     finally:
-        working.cancel()
-        stopped.cancel()
+        watcher.cancel()
+    return True
