@@ -6,6 +6,7 @@ import fnmatch
 import hashlib
 import logging
 import pickle
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -158,13 +159,13 @@ class Engine:
 
     def run(self, requests: Sequence[Request]) -> None:
         """Run the requests as one batch, or as one for each plan that they need."""
-        groups: dict[tuple[Engine, Plan], list[Request]] = {}
+        groups: defaultdict[tuple[Engine, Plan], list[Request]] = defaultdict(list)
         for request in requests:
             engine = request.engine or self
             try:
                 if request.plan is None and (request.engine or self.plans.has_routes):
                     engine.prepare(request)
-                groups.setdefault((engine, request.plan or self._plan), []).append(request)
+                groups[engine, request.plan or self._plan].append(request)
             except Error as error:
                 request.error = error
         for (engine, plan), group in groups.items():

@@ -99,6 +99,8 @@ class Plans:
 
     def find(self, key: PlanKey, feeds: Mapping[str, Any]) -> Plan | None:
         """None if it is still to be built."""
+        if key is self.key and not self.has_routes:
+            return self.main
         if self._is_routed(key) and ((routed := self._find_route(key, feeds)) is None or routed.plan):
             return routed.plan if routed else None
         if key == self.key:

@@ -45,25 +45,20 @@ class ShapeGuard:
 
     def passing(self, frames: Sequence[Frame]) -> list[Frame]:
         """A frame that starts with the same types and shapes as an earlier one takes that one's sizes."""
-        learnt: dict[tuple[object, ...] | None, Known] = {}
-        can_share = len(frames) > 1 and not any(known.is_read for _, known in self._tensors)
-        for frame in frames:
-            form = self._form(frame) if can_share and not frame.sizes else None
-            if form and (known := learnt.get(form)) is not None:
-                frame.sizes = known.copy()
-                continue
-            self.apply(frame)
-            if frame.error is None:
-                learnt[form] = frame.sizes
+        if len(frames) == 1 or not self._tensors or any(known.is_read for _, known in self._tensors):
+            for frame in frames:
+                self.apply(frame)
+        else:
+            learnt: dict[tuple[object, ...], Known] = {}
+            forms = zip(*(_forms(frames, name) for name, _ in self._tensors), strict=True)
+            for frame, form in zip(frames, forms, strict=True):
+                if (known := learnt.get(form)) is not None:
+                    frame.sizes = known.copy()
+                    continue
+                self.apply(frame)
+                if frame.error is None:
+                    learnt[form] = frame.sizes
         return [frame for frame in frames if frame.error is None]
-
-    def _form(self, frame: Frame) -> tuple[object, ...] | None:
-        form: list[object] = []
-        for name, _ in self._tensors:
-            if type(array := frame.tensors[name]) is not np.ndarray:
-                return None
-            form += array.dtype, array.shape
-        return tuple(form)
 
     def apply(self, frame: Frame) -> None:
         known = frame.sizes
@@ -74,6 +69,14 @@ class ShapeGuard:
                 frame.error = _error(guard, known)
         except (Error, MemoryError) as error:  # Elements could not be fetched from their device.
             frame.fail(error)
+
+
+def _forms(frames: Sequence[Frame], name: str) -> list[object]:
+    """A frame stands for itself, and so is like no other, if it has sizes already or its tensor is not an array."""
+    return [
+        (array.dtype, array.shape) if type(array := frame.tensors[name]) is np.ndarray and not frame.sizes else frame
+        for frame in frames
+    ]
 
 
 def learn(expected: Fact, array: object, known: Known) -> bool:

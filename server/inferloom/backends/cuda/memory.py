@@ -15,6 +15,7 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 
 from inferloom.backends.cuda.device import ALIGNMENT, Device, Memory, Stream, offsets_of
+from inferloom.backends.cuda.staging import Transfer
 from inferloom.backends.resident import Shape, Storage
 
 # While one context computes, the other copies.
@@ -85,7 +86,7 @@ class Context:
 
     def release(self) -> None:
         self._arena: Memory | None = None
-        self._staging = np.empty(0, np.uint8)
+        self._unpin()
 
     def reserve(self, size: int, mirrored: int) -> tuple[Memory, np.ndarray]:
         """With room to spare where there is some, since a new arena needs its graphs captured again."""
@@ -98,13 +99,18 @@ class Context:
 
     def pinned(self, size: int) -> np.ndarray:
         if self._staging.size < size:
-            self._staging = np.empty(0, np.uint8)
+            self._unpin()
             self._staging = self.device.pinned(size + size // 2)
         return self._staging
 
     def trim(self) -> None:
         if not self._is_kept(max(self._staging.size // 2, self._arena.size if self._arena else 0)):
             self.release()
+
+    def _unpin(self) -> None:
+        self._staging = np.empty(0, np.uint8)
+        # The form of the last batch, and its transfers in and out, which the next one often has too.
+        self.transfers: tuple[object, Transfer, Transfer] | None = None
 
     def _is_kept(self, size: int) -> bool:
         return size <= self.device.total_bytes * _KEPT_SHARE

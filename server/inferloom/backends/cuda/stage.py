@@ -15,11 +15,11 @@ import numpy as np
 
 from inferloom.backends.base import Frame, Step, Timing
 from inferloom.backends.cache import KernelCache
-from inferloom.backends.cuda import staging
 from inferloom.backends.cuda.device import offsets_of
 from inferloom.backends.cuda.kernels import Kernel, Row
 from inferloom.backends.cuda.launching import Launcher, Work
 from inferloom.backends.cuda.memory import Context, DeviceStorage, Replicas
+from inferloom.backends.cuda.staging import Transfer
 from inferloom.backends.lowering import Program
 from inferloom.backends.lowering.binding import Address, Binder, Binding
 from inferloom.backends.lowering.stage import Bound, CompiledStage, Header
@@ -165,9 +165,18 @@ class CudaStage(CompiledStage):
         batch = mirror[: sizes[0]].view(np.int64)
         batch[0], tables = count, batch[1:].reshape(count, self._words)
         np.add(relative, moves * arena.address + self._weight_addresses[context.replica], tables)
+        given, taken = copied[: len(inputs)], copied[len(inputs) :]
+        form = offsets, [(each.dtype, each.shape) for each in copied], len(given)
+        if context.transfers is None or context.transfers[0] != form:
+            middle = offsets[first_output]
+            context.transfers = (
+                form,
+                Transfer(mirror[:middle], 0, given, offsets[1:first_output]),
+                Transfer(mirror[: offsets[first_slot]], middle, taken, offsets[first_output:first_slot]),
+            )
+        _, inward, outward = context.transfers
         try:
-            uploaded = mirror[: offsets[first_output]]
-            staging.upload(stream, arena.address, uploaded, copied[: len(inputs)], offsets[1:first_output])
+            inward.upload(stream, arena.address, given)
             if (timings := (first := frames[0]).timings) is None:
                 launcher.launch(stream, arena.address, work)
             else:
@@ -181,7 +190,7 @@ class CudaStage(CompiledStage):
                 stream.download(mirror[start:end], arena.address + start)
         finally:
             stream.wait()
-        staging.collect(mirror[: offsets[first_slot]], copied[len(inputs) :], offsets[first_output:first_slot])
+        outward.collect(taken)
         for failed in tables[:, Header.STATUS].nonzero()[0] if self._checks else ():
             self._fail(frames[failed], tables[failed])
         for number, name, _ in self._numbered_outputs:
@@ -195,8 +204,8 @@ class CudaStage(CompiledStage):
             storage = self._replicas.allocate(context.replica, tensor.dtype, tensor.shape)
             if tensor.nbytes:
                 try:
-                    pinned = context.pinned(tensor.nbytes)[: tensor.nbytes]
-                    staging.upload(context.stream, storage.address, pinned, [tensor.array()], [0])
+                    pinned, arrays = context.pinned(tensor.nbytes)[: tensor.nbytes], [tensor.array()]
+                    Transfer(pinned, 0, arrays, [0]).upload(context.stream, storage.address, arrays)
                 finally:
                     context.stream.wait()
             tensor.storage = storage

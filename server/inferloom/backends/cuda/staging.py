@@ -4,64 +4,83 @@ One core copies several times more slowly than the bus does, so large batches ar
 each piece of the inputs is on its way while later ones are copied.
 """
 
-import bisect
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from types import EllipsisType
+from typing import NamedTuple
 
 import numpy as np
 
 from inferloom.backends.cuda.device import Stream
 
 _PIECE_BYTES = 2 * 2**20
-_BYTE = np.dtype(np.uint8)
 _copiers = ThreadPoolExecutor(4, "inferloom-copy")
 
 
-def upload(
-    stream: Stream, arena: int, mirror: np.ndarray, arrays: Sequence[np.ndarray], offsets: Sequence[int]
-) -> None:
-    """Start to upload all of `mirror`, with the arrays at their offsets."""
-    sources = _bytes(arrays)
-
-    def move(start: int, end: int) -> None:
-        for offset, own in _between(sources, offsets, start, end):
-            mirror[offset : offset + own.size] = own
-        stream.upload(arena + start, mirror[start:end])
-
-    _in_pieces(move, 0, mirror.size)
+class _Piece(NamedTuple):
+    start: int
+    # Each is a place in the mirror, the number of its array, and which of that array's bytes it holds.
+    parts: list[tuple[np.ndarray, int, slice | EllipsisType]]
 
 
-def collect(mirror: np.ndarray, arrays: Sequence[np.ndarray], offsets: Sequence[int]) -> None:
-    """Fill dense arrays from `mirror`, which ends with them."""
-    targets = _bytes(arrays)
+class Transfer:
+    """The bytes of `mirror` from `start` on, in which arrays with the types and shapes of `arrays` lie at `offsets`.
 
-    def move(start: int, end: int) -> None:
-        for offset, own in _between(targets, offsets, start, end):
-            own[...] = mirror[offset : offset + own.size]
+    It may be used again and again. Its views are made beforehand, since threads take turns at the Python that they run.
+    """
 
-    _in_pieces(move, offsets[0] if offsets else mirror.size, mirror.size)
+    def __init__(self, mirror: np.ndarray, start: int, arrays: Sequence[np.ndarray], offsets: Sequence[int]) -> None:
+        most = _PIECE_BYTES if mirror.size - start > 2 * _PIECE_BYTES else 2 * _PIECE_BYTES + 1
+        self._mirror, self._pieces = mirror, [_Piece(start, [])]
+        self._cut = [number for number, array in enumerate(arrays) if array.nbytes > most]
 
+        def add(offset: int, place: np.ndarray, number: int, part: slice | EllipsisType) -> None:
+            if offset - self._pieces[-1].start >= most:
+                self._pieces.append(_Piece(offset, []))
+            self._pieces[-1].parts.append((place, number, part))
 
-def _in_pieces(move: Callable[[int, int], None], start: int, end: int) -> None:
-    if end - start <= 2 * _PIECE_BYTES:
-        return move(start, end)
-    pieces = [_copiers.submit(move, at, min(at + _PIECE_BYTES, end)) for at in range(start, end, _PIECE_BYTES)]
-    # None may still be at work when a failure hands the memory to another run.
-    wait(pieces)
-    for piece in pieces:
-        piece.result()
+        for number, (array, offset) in enumerate(zip(arrays, offsets, strict=True)):
+            if array.nbytes <= most:
+                add(offset, np.ndarray(array.shape, array.dtype, mirror, offset), number, ...)
+            else:
+                whole = mirror[offset : offset + array.nbytes]
+                for at in range(0, whole.size, most):
+                    add(offset + at, whole[at : at + most], number, slice(at, at + most))
+        self._ends = [*(piece.start for piece in self._pieces[1:]), mirror.size]
 
+    def upload(self, stream: Stream, arena: int, arrays: Sequence[np.ndarray]) -> None:
+        """Start to upload all of its bytes, with the arrays in their places."""
+        sources = self._cuttable(arrays)
 
-def _between(arrays: list[np.ndarray], offsets: Sequence[int], start: int, end: int) -> list[tuple[int, np.ndarray]]:
-    """The parts of the arrays that lie from `start` to `end`, each with its offset. Only the outer two can be cut."""
-    touched = slice(max(bisect.bisect(offsets, start) - 1, 0), bisect.bisect_left(offsets, end))
-    parts = list(zip(offsets[touched], arrays[touched], strict=True))
-    for side in (0, -1) if parts else ():
-        offset, array = parts[side]
-        parts[side] = (low := max(start, offset)), array[low - offset : end - offset]
-    return parts
+        def move(piece: _Piece, end: int) -> None:
+            for place, number, part in piece.parts:
+                place[...] = sources[number][part]
+            stream.upload(arena + piece.start, self._mirror[piece.start : end])
 
+        self._for_each_piece(move)
 
-def _bytes(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """An array that is not dense is copied."""
-    return [array.ravel().view(_BYTE) for array in arrays]
+    def collect(self, arrays: Sequence[np.ndarray]) -> None:
+        """Fill dense arrays from their places."""
+        targets = self._cuttable(arrays)
+
+        def move(piece: _Piece, end: int) -> None:
+            for place, number, part in piece.parts:
+                targets[number][part] = place
+
+        self._for_each_piece(move)
+
+    def _cuttable(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """A large array that is not dense is copied."""
+        found = list(arrays)
+        for number in self._cut:
+            found[number] = found[number].ravel().view(np.uint8)
+        return found
+
+    def _for_each_piece(self, move: Callable[[_Piece, int], None]) -> None:
+        if len(self._pieces) == 1:
+            return move(self._pieces[0], self._ends[0])
+        moves = [_copiers.submit(move, *each) for each in zip(self._pieces, self._ends, strict=True)]
+        # None may still be at work when a failure hands the memory to another run.
+        wait(moves)
+        for each in moves:
+            each.result()
