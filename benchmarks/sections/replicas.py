@@ -1,5 +1,6 @@
 """What one more server of a model costs its host, and what one more model costs its server."""
 
+import itertools
 import re
 import statistics
 import tempfile
@@ -52,13 +53,21 @@ def measure_sharing(settings: Settings) -> Iterator[Row]:
 
 
 def measure_crowd(settings: Settings) -> Iterator[Row]:
-    with tempfile.TemporaryDirectory() as folder, serve(*settings.server_flags, "--allow-folder", folder) as server:
-        files = [
-            graphs.save(graphs.scale(number), Path(folder, f"{number}.onnx")) for number in range(_MODELS + _WINDOW)
-        ]
-        with Client(server.address) as client:
-            times = [seconds(lambda file=file: client.load(f"m{file.stem}", str(file))) for file in files]
-    early, late = (statistics.median(times[each - _WINDOW : each + _WINDOW]) for each in (10, _MODELS))
+    numbers = itertools.count()
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+
+        def load(client: Client) -> float:
+            file = graphs.save(graphs.scale(number := next(numbers)), Path(folder, f"{number}.onnx"))
+            return seconds(lambda: client.load(f"m{number}", str(file)))
+
+        clients = []
+        for count in (10, _MODELS):
+            server = stack.enter_context(serve(*settings.server_flags, "--allow-folder", folder))
+            clients.append(client := stack.enter_context(Client(server.address)))
+            for _ in range(count - _WINDOW):
+                load(client)
+        turns = [[*map(load, clients)] for _ in range(2 * _WINDOW)]
+    early, late = map(statistics.median, zip(*turns, strict=True))
     yield {"10th load": milliseconds(early), f"{_MODELS}th load": milliseconds(late), "ratio": f"{late / early:.2f}"}
 
 
@@ -69,4 +78,8 @@ SHARING = Section(
     measure_sharing,
     NETWORKS,
 )
-CROWD = Section(f"{_MODELS} small models in one server", "Each is the median of the ten loads round it.", measure_crowd)
+CROWD = Section(
+    f"{_MODELS} small models in one server",
+    "Each is the median of the ten loads round it, in two servers that take turns.",
+    measure_crowd,
+)
