@@ -249,12 +249,14 @@ def test_a_derived_plan_is_stored_by_its_change_and_without_the_weights(tmp_path
     options, file = Options(("cpu",), cache_dir=tmp_path), heavy_model(tmp_path / "m.onnx")
     for _ in ("cold", "warm"):
         engine = Engine(file, options)
+        alone = engine.memory_bytes
         for bias in (1.0, 2.0):
             dense = partial(heads.Head.dense, weight=np.eye(2, 256), bias=np.full(2, bias), activation="Identity")
             derived = engine.derive(partial(heads.attach, output="y", stages=[dense]), lambda *_: None)
             (found,) = answer(derived, IDS).values()
             np.testing.assert_allclose(found, answer(engine, IDS)["y"][:, :2] + bias, rtol=1e-6)
         assert len(builds) == 3
+        assert engine.memory_bytes - alone < 2**17, "what the plans share is counted once"
     assert sorted(entry.stat().st_size > 2**17 for entry in (tmp_path / "plans").iterdir()) == [False, False, True]
 
 

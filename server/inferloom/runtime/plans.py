@@ -10,6 +10,7 @@ import onnx_ir as ir
 from inferloom.backends.base import Progress
 from inferloom.backends.resident import on_host
 from inferloom.errors import Error, UnsupportedError
+from inferloom.graph.identity import Identity
 from inferloom.graph.layers import subgraphs
 from inferloom.graph.reader import UserModel
 from inferloom.passes.extend import depends_on_plugins
@@ -77,7 +78,7 @@ class Plans:
     def weight_bytes(self) -> int:
         routed = [each.plan for each in self._routes if each.plan]
         plans = [self.main, *self._derived, *list(self._variants.values()), *routed]
-        return sum({id(array): array.nbytes for plan in plans for array in plan.weights}.values())
+        return sum({Identity(array).layout: array.nbytes for plan in plans for array in plan.weights}.values())
 
     def derive(
         self, model: ir.Model, change: str, signature: Signature, options: Options, progress: Progress
