@@ -79,6 +79,8 @@ def _span(array: np.ndarray) -> tuple[int, np.ndarray]:
 class Context:
     """A stream, an arena, and a pinned mirror of the arena's first buffers. One run uses it at a time."""
 
+    _staging: np.ndarray
+
     def __init__(self, device: Device, replica: int) -> None:
         self.device, self.replica = device, replica
         self.stream: Stream = device.stream()
