@@ -216,7 +216,9 @@ def test_a_changed_copy_of_a_model_shares_the_weights_that_it_kept(tmp_path):
     for _ in ("cold", "warm"):
         second = Engine(file := heavy_model(tmp_path / "b.onnx", last=5.0), options)
         ours, theirs = ({x.ctypes.data: x.nbytes for x in each.plans.main.weights} for each in (second, first))
-        assert [size for address, size in ours.items() if address not in theirs and size > 2**16] == [512 * 256 * 4]
+        (own,) = (size for address, size in ours.items() if address not in theirs and size > 2**16)
+        # Pairing packs a few more rows.
+        assert 512 <= own / (256 * 4) <= 520
         assert_close(answer(second, IDS), reference(file).run(IDS))
 
 

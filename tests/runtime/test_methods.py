@@ -27,7 +27,7 @@ from tests.runtime.kernel_cases import CASES
 PLAIN = [target for target in TARGETS if target.runs_here]
 EXTENDED = [target.extended("avxvnni" if target.vector_bits == 256 else "avx512vnni") for target in TARGETS[:2]]
 BFLOAT16 = TARGETS[0].extended("avx512bf16")
-PAIRING = replace(host(), pairs=True)
+PAIRING = [replace(each, pairs=True) for each in PLAIN[:2]]
 RANDOM = np.random.default_rng(2)
 
 
@@ -55,6 +55,117 @@ def test_winograd(target, case):
     network = on_cpu(target)(case.model)
     assert kernels(network)[-1] == "Conv+Relu (Winograd)"
     check_against_reference(network, case.model, case.requests)
+
+
+def along_one_axis(channels, filters, taps, dilation=1, pads=None):
+    pads = pads or [taps // 2 * dilation] * 2
+    body = f"c = Conv<pads={pads},dilations=[{dilation}]>(x, k, b); y = Relu(c)"
+    weights, lengths = (
+        {"k": f"float[{filters},{channels},{taps}]", "b": f"float[{filters}]"},
+        (taps * dilation, 101, 333),
+    )
+    shapes = {"n": (1, 2, 1), "w": lengths}
+    return Case(
+        f"{channels} by {filters}, {taps} taps {dilation} apart", body, {"x": f"float[n,{channels},w]"}, shapes, weights
+    )
+
+
+@pytest.mark.parametrize("target", PLAIN, ids=by_name)
+@pytest.mark.parametrize(
+    "case",
+    [
+        along_one_axis(64, 48, 2),
+        along_one_axis(37, 70, 3, pads=[2, 0]),
+        along_one_axis(64, 64, 5, 6),
+        along_one_axis(70, 64, 7, 3),
+        along_one_axis(50, 64, 11, pads=[0, 3]),
+        Case("5 by 5", "c = Conv<pads=[2,1,2,3]>(x, k); y = Relu(c)", {"x": "float[n,32,h,w]"}, IMAGES, {"k": "float[40,32,5,5]"}),
+        Case("7 by 1", "c = Conv<pads=[3,0,3,0]>(x, k); y = Relu(c)", {"x": "float[n,64,h,w]"}, IMAGES, {"k": "float[64,64,7,1]"}),
+        Case("1 by 7, padded across", "c = Conv<pads=[1,3,1,3]>(x, k); y = Relu(c)", {"x": "float[n,64,h,w]"}, IMAGES, {"k": "float[64,64,1,7]"}),
+        Case("few channels", "c = Conv<pads=[2,4,2,4]>(x, k); y = Relu(c)", {"x": "float[n,8,h,w]"}, IMAGES, {"k": "float[64,8,5,9]"}),
+        Case("volume", "c = Conv<pads=[0,1,1,0,1,1]>(x, k); y = Relu(c)", {"x": "float[n,32,2,h,w]"}, IMAGES, {"k": "float[32,32,1,3,3]"}),
+    ],
+    ids=by_name,
+)  # fmt: skip
+def test_winograd_in_other_windows(target, case):
+    network = on_cpu(target)(case.model)
+    assert "Conv+Relu (Winograd)" in kernels(network)
+    check_against_reference(network, case.model, case.requests)
+
+
+def depthwise(channels, attributes, window):
+    x = f"float[n,{channels},{','.join(['3', 'h', 'w'][-len(window) :])}]"
+    body = f"c = Conv<group={channels},{attributes}>(x, k, b); y = HardSwish(c)"
+    weights = {"k": f"float[{channels},1,{','.join(map(str, window))}]", "b": f"float[{channels}]"}
+    return Case(f"{channels} channels, {window}", body, {"x": x}, IMAGES, weights)
+
+
+@pytest.mark.parametrize("target", PLAIN, ids=by_name)
+@pytest.mark.parametrize(
+    "case",
+    [
+        depthwise(32, "pads=[1,1,1,1]", [3, 3]),
+        depthwise(3, "pads=[2,0,2,4],strides=[1,2]", [5, 5]),
+        depthwise(277, "pads=[1,6,3,6],strides=[2,3],dilations=[2,2]", [3, 7]),
+        depthwise(20, "pads=[30,0]", [31]),
+        depthwise(9, 'auto_pad="SAME_LOWER"', [2, 3, 4]),
+    ],
+    ids=by_name,
+)
+def test_depthwise(target, case):
+    network = on_cpu(target)(case.model)
+    assert "Conv+HardSwish (depthwise)" in kernels(network)
+    check_against_reference(network, case.model, case.requests)
+
+
+SKIPPING = replace(TARGETS[1], skips_zeros=True)
+needs_avx2 = pytest.mark.skipif(not SKIPPING.runs_here, reason="needs AVX2")
+
+
+def is_sparse(network):
+    return any(kernel.endswith("(sparse)") for kernel in kernels(network))
+
+
+@needs_avx2
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("product", "s = Sub(x, t); r = Relu(s); p = MatMul(r, w); y = Add(p, z)", {"x": "float[m,300]", "z": "float[m,70]"}, ROWS, {"w": "float[300,70]", "t": np.float32(0.5)}),
+        Case("nearly dense", "s = Add(x, t); r = Relu(s); y = MatMul(r, w)", {"x": "float[m,131]"}, ROWS, {"w": "float[131,64]", "t": np.float32(1)}),
+        Case("capped", "r = Clip(x, low, high); y = MatMul(r, w)", {"x": "float[m,48]"}, ROWS, {"w": "float[48,200]", "low": np.float32(0), "high": np.float32(0.5)}),
+        Case("window", "s = Sub(x, t); r = Relu(s); y = Conv<strides=[2,2],pads=[1,1,1,1]>(r, k)", {"x": "float[n,150,h,w]"}, IMAGES, {"k": "float[72,150,3,3]", "t": np.float32(0.5)}),
+    ],
+    ids=by_name,
+)  # fmt: skip
+def test_skipping_zeros(case):
+    network = on_cpu(SKIPPING)(case.model)
+    assert is_sparse(network)
+    check_against_reference(network, case.model, case.requests)
+
+
+@needs_avx2
+def test_a_row_has_the_same_bits_whatever_zeros_its_neighbours_have():
+    w = RANDOM.standard_normal((200, 64), np.float32)
+    w[0] = -1e-30
+    network = on_cpu(SKIPPING)(build("r = Relu(x); y = MatMul(r, w)", {"x": "float[m,200]"}, {"w": w}))
+    assert is_sparse(network)
+    x = RANDOM.standard_normal((60, 200), np.float32) + np.float32(RANDOM.uniform(-3, 2, (60, 1)))
+    x[7], x[8], x[20, 5] = -1, 1, np.nan
+    # The only product of this row underflows.
+    x[7, 0] = 1e-30
+    together = network.run({"x": x})["y"]
+    assert together.tobytes() == b"".join(network.run({"x": row[None]})["y"].tobytes() for row in x)
+    assert np.isnan(together).any(1).nonzero()[0].tolist() == [20]
+
+
+@needs_avx2
+@pytest.mark.parametrize(("rectifier", "weight"), [("Tanh", 1), ("Relu", np.inf)])
+def test_zeros_are_not_skipped_where_they_are_rare_or_a_weight_is_infinite(rectifier, weight):
+    w = RANDOM.standard_normal((64, 64), np.float32)
+    w[3, 4] = weight
+    network = on_cpu(SKIPPING)(build(f"r = {rectifier}(x); y = MatMul(r, w)", {"x": "float[m,64]"}, {"w": w}))
+    assert not is_sparse(network)
+    assert np.isnan(network.run({"x": np.zeros((1, 64), np.float32)})["y"][0, 4]) == np.isinf(weight)
 
 
 @pytest.mark.parametrize(
@@ -90,15 +201,16 @@ def test_a_result_overwrites_only_a_residual_that_nothing_else_reads(monkeypatch
 PAIRED = [
     Case("product", "p = MatMul(x, w); y = Add(p, r)", {"x": "float[m,100]", "r": "float[m,200]"}, ROWS, {"w": "float[100,200]"}),
     Case("deep product", "y = Gemm<transB=1>(x, w)", {"x": "float[m,1601]"}, ROWS, {"w": "float[193,1601]"}),
+    Case("window", "y = Conv<strides=[2,2],pads=[1,1,1,1]>(x, k)", {"x": "float[n,21,h,w]"}, IMAGES, {"k": "float[200,21,3,3]"}),
     Case("convolution", "r = Relu(x); y = Conv<strides=[2,1]>(r, k)", {"x": "float[n,96,h,w]"}, IMAGES, {"k": "float[256,96,1,1]"}),
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize("target", [replace(each, pairs=True) for each in PLAIN[:2]], ids=by_name)
+@pytest.mark.parametrize("target", PAIRING, ids=by_name)
 @pytest.mark.parametrize("case", PAIRED, ids=by_name)
 def test_pairing(target, case):
     network = on_cpu(target)(case.model)
-    assert "balance" in kernels(network)
+    assert kernels(network)[-1].endswith("(paired)")
     check_against_reference(network, case.model, case.requests)
 
 
@@ -123,10 +235,11 @@ BY_FEATURE = spread(768, decades=6)
         ),
     ],
 )
-def test_pairing_is_accurate_in_every_row_and_column(x, w):
+@pytest.mark.parametrize("target", PAIRING, ids=by_name)
+def test_pairing_is_accurate_in_every_row_and_column(target, x, w):
     x, w = x.astype(np.float32), w.astype(np.float32)
-    network = on_cpu(PAIRING)(build("y = MatMul(x, w)", {"x": "float[m,768]"}, {"w": w}))
-    assert "balance" in kernels(network)
+    network = on_cpu(target)(build("y = MatMul(x, w)", {"x": "float[m,768]"}, {"w": w}))
+    assert kernels(network)[-1].endswith("(paired)")
     x, w = x.astype(float), w.astype(float)
     # The size that a sum of these terms has if their signs are random, or its real size if that is larger.
     by_depth = np.sqrt(np.mean(w**2, 1))
@@ -140,7 +253,7 @@ def test_pairing_is_accurate_in_every_row_and_column(x, w):
     "w", [np.eye(768, 192), W * (RANDOM.random(W.shape) < 0.5), W * 1e20, np.where(W > 4, np.inf, W)]
 )
 def test_sparse_and_extreme_weights_are_not_paired(w):
-    assert kernels(on_cpu(PAIRING)(build("y = MatMul(x, w)", {"x": "float[m,768]"}, {"w": w.astype("f")}))) == [
+    assert kernels(on_cpu(PAIRING[0])(build("y = MatMul(x, w)", {"x": "float[m,768]"}, {"w": w.astype("f")}))) == [
         "MatMul"
     ]
 

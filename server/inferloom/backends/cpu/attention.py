@@ -22,8 +22,9 @@ from inferloom.backends.cpu.abi import Generator, Kernel, Request
 from inferloom.backends.cpu.builder import BYTE, F32, I64, Value, divide_up
 from inferloom.backends.cpu.elements import Place
 from inferloom.backends.cpu.functions import exp2_of_negative, stored_type, unpacked
-from inferloom.backends.cpu.microkernels import LINE_BYTES, WORD, Method, Operands, Tiles, row_tiles
+from inferloom.backends.cpu.microkernels import LINE_BYTES, WORD, Method, Operands
 from inferloom.backends.cpu.target import Target
+from inferloom.backends.cpu.tiles import Tiles, row_tiles
 from inferloom.backends.lowering.binding import Address
 from inferloom.backends.lowering.launches import Attention, Launch
 from inferloom.backends.lowering.terms import FLOAT32, INDEX, Load, load

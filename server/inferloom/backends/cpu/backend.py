@@ -19,6 +19,7 @@ from inferloom.backends.cpu.attention import attention_kernel
 from inferloom.backends.cpu.block_microkernels import Microkernels
 from inferloom.backends.cpu.compile_queue import Compilation
 from inferloom.backends.cpu.compiler import Build, Library, building, code_of, toolchain
+from inferloom.backends.cpu.depthwise import depthwise_kernel
 from inferloom.backends.cpu.descents import descent_kernel
 from inferloom.backends.cpu.jumps import TARGET, jump_kernel, kept_through
 from inferloom.backends.cpu.loops import loop_kernel, sweep_kernel
@@ -28,6 +29,7 @@ from inferloom.backends.cpu.overwriting import overwritten
 from inferloom.backends.cpu.pool import the_pool
 from inferloom.backends.cpu.recurrence import has_tiles, recurrent_kernel
 from inferloom.backends.cpu.sorting import sorting_kernel
+from inferloom.backends.cpu.sparse import rectified
 from inferloom.backends.cpu.stage import Compiled, CompiledStep, CpuStage, Resources
 from inferloom.backends.cpu.target import Target, host
 from inferloom.backends.cpu.transposing import transposing_kernel
@@ -110,10 +112,10 @@ class CpuBackend(Backend):
         compiled, kernels = Compiled(replace(program, launches=[])), {}
         target = self._target.narrowed() if self._target.throttles and _is_slight(program) else self._target
         rows: list[list[Argument | Check]] = []
-        first_steps = []
+        first_steps, with_zeros = [], rectified(program.launches)
         for done, launch in enumerate(program.launches):
             progress(done)
-            *preparing, last = self._kernels(launch, target, table)
+            *preparing, last = self._kernels(launch, target, table, with_zeros)
             last.cost = launch.cost
             if isinstance(launch, Jump) and launch.target <= done:
                 last.row += kept_through([*rows, last.row], launch.target)
@@ -172,7 +174,11 @@ class CpuBackend(Backend):
         return Library(objects, self._target)
 
     def _kernels(
-        self, launch: Launch | Sweep | Jump, target: Target, table: Callable[[Microkernels], Address]
+        self,
+        launch: Launch | Sweep | Jump,
+        target: Target,
+        table: Callable[[Microkernels], Address],
+        with_zeros: set[Buffer],
     ) -> Iterator[Kernel]:
         if isinstance(launch, Jump):
             yield jump_kernel(launch, target)
@@ -183,13 +189,13 @@ class CpuBackend(Backend):
         elif isinstance(launch, Sweep):
             yield sweep_kernel(launch, target)
         elif isinstance(launch.core, Product):
-            yield from product_kernels(launch, target, self._weights, table)
+            yield from product_kernels(launch, target, self._weights, table, launch.core.a.buffer in with_zeros)
         elif isinstance(launch.core, Attention):
             yield attention_kernel(launch, target, table)
         elif isinstance(launch.core, Descent):
             yield descent_kernel(launch, launch.core, target)
         else:
-            yield transposing_kernel(launch, target) or loop_kernel(launch, target)
+            yield transposing_kernel(launch, target) or depthwise_kernel(launch, target) or loop_kernel(launch, target)
 
     def _operand_type(self, dtype: np.dtype) -> np.dtype:
         return BFLOAT16 if self._is_reduced and dtype == FLOAT32 else working_type(dtype)

@@ -16,8 +16,9 @@ import numpy as np
 
 from inferloom.backends.cpu.builder import BYTE, F32, I32, I64, POINTER, Function, Integer, Module, Type, Value
 from inferloom.backends.cpu.functions import stored_type, unpacked
-from inferloom.backends.cpu.microkernels import LINE_BYTES, Tiles, dot_bytes, multiply_bytes, multiply_shorts
+from inferloom.backends.cpu.microkernels import LINE_BYTES, dot_bytes, multiply_bytes, multiply_shorts
 from inferloom.backends.cpu.target import Target
+from inferloom.backends.cpu.tiles import Tiles
 from inferloom.backends.lowering.launches import PANEL
 
 _U32, _I16 = Type("u", 32), Type("i", 16)

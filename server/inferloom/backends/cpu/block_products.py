@@ -18,8 +18,9 @@ from inferloom.backends.cpu.blocks import Blocked, Multiplication
 from inferloom.backends.cpu.builder import BYTE, F32, I32, I64, Type, Value, divide_up
 from inferloom.backends.cpu.elements import Place
 from inferloom.backends.cpu.functions import FUNCTIONS, across
-from inferloom.backends.cpu.microkernels import Operands, Tiles, row_tiles
+from inferloom.backends.cpu.microkernels import Operands
 from inferloom.backends.cpu.target import Target
+from inferloom.backends.cpu.tiles import Tiles, row_tiles
 from inferloom.backends.lowering.binding import Address
 from inferloom.backends.lowering.launches import PANEL, Launch, Product
 from inferloom.backends.lowering.terms import FLOAT32, INDEX, load, merged
@@ -83,7 +84,7 @@ class _BlockProduct(Blocked):
                         self._multiply_unpacked(anyone, panel, count)
                 used = code.minimum(anyone.size(self._columns) - number * PANEL, PANEL)
                 for row in code.range(0, count):
-                    self._store_row(self._recall(row), self._sums.at(row * PANEL, F32), number * PANEL, used)
+                    self._store_row(self._recall(row), self._sums.at(row * PANEL, F32), number * PANEL, used, PANEL)
         rows = sizes.product(self._rows.values())
         work = (rows + _READING_ROWS) * (
             sizes.evaluate(self._columns, {}) * self._depth // (1 + kind.rounds_activations)

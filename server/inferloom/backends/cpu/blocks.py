@@ -7,7 +7,7 @@ from inferloom.backends.cpu.abi import Generator, Request
 from inferloom.backends.cpu.builder import POINTER, Integer, Value, divide_up
 from inferloom.backends.cpu.elements import Place
 from inferloom.backends.cpu.functions import stored_type, type_of
-from inferloom.backends.cpu.microkernels import Tiles
+from inferloom.backends.cpu.tiles import Tiles
 from inferloom.backends.lowering.binding import Address
 from inferloom.backends.lowering.launches import Launch, Product
 from inferloom.backends.lowering.terms import INDEX, Load, load, walk
@@ -46,6 +46,9 @@ class Blocked(Generator):
         """Get ready the row of A at `place`, as the block's row number `slot`."""
         raise NotImplementedError
 
+    def _begin_block(self, count: Value) -> None:
+        """Once its rows are ready."""
+
     def _batch_blocks(self, panels: Integer) -> Iterator[tuple[Value, Value, Value]]:
         """This task's share of the rows of the whole batch, a unit each, as (row count, first panel, last panel)."""
         code, total, rows = self.code, self.units, self._tiles.rows
@@ -62,6 +65,7 @@ class Blocked(Generator):
                     for row in code.range(low, high):
                         self._find(request, row, slot.value)
                         slot.value += 1
+                self._begin_block(slot.value)
             yield code.minimum(total - block * height, height), first, last
 
     def _find(self, request: Request, row: Value, slot: Value) -> None:
@@ -71,13 +75,20 @@ class Blocked(Generator):
             record.at(number).store(word)
         self._begin_row(place, slot)
 
+    def _address_of(self, tap: Place) -> Value:
+        """Of the channels of A that one tap reads."""
+        address, guard = tap.address(self._product.a), self._product.a.guard
+        if guard is None:
+            return address
+        return self.code.select(tap.value(guard), address, tap.request.pointer(self._given.padding))
+
     def _recall(self, slot: Value) -> Place:
         record = self._records.at(slot * (1 + len(self._rows)))
         position = {axis: record.at(1 + number).load() for number, axis in enumerate(self._rows)}
         return Place(self.code, self.request(record.load(POINTER)), self._tiles.lanes).at(position)
 
-    def _store_row(self, row: Place, sums: Value, first_column: Value, used: Value, is_part: bool = True) -> None:
-        """The launch's term for one row. If that is one panel's part of it, the next panel's is sent for."""
+    def _store_row(self, row: Place, sums: Value, first_column: Value, used: Value, ahead: int) -> None:
+        """The launch's term for part of one row. Unless `ahead` is 0, what lies so many columns on is sent for."""
         product, vector = self._product, type_of(self._tiles.dtype).by(self._tiles.lanes)
         streams = [
             term
@@ -93,6 +104,6 @@ class Blocked(Generator):
             place = piece.at(
                 {product.column: first_column + index}, {product.result: sums.at(index, vector).load(vector)}
             )
-            for stream in streams if is_part else ():
-                place.address(stream).at(self._width, stored_type(stream.buffer.dtype)).prefetch(2)
+            for stream in streams if ahead else ():
+                place.address(stream).at(ahead, stored_type(stream.buffer.dtype)).prefetch(2)
             place.store(self._destination, self._launch.term)

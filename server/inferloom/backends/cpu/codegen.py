@@ -45,6 +45,7 @@ def target_machine(processor: Processor) -> llvm.TargetMachine:
 def _initialise() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
 
 
 if __name__ == "__main__":

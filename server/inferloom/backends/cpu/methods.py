@@ -14,18 +14,22 @@ from inferloom.backends.cpu.block_products import block_product_kernel
 from inferloom.backends.cpu.blocks import Multiplication
 from inferloom.backends.cpu.loops import loop_kernel
 from inferloom.backends.cpu.memory import Weights
-from inferloom.backends.cpu.microkernels import WORD, Method, Tiles
+from inferloom.backends.cpu.microkernels import WORD, Method
 from inferloom.backends.cpu.packing import in_words, is_weights, key_of, packed_weights, packing_launch
-from inferloom.backends.cpu.pairing import paired
-from inferloom.backends.cpu.products import product_kernel
-from inferloom.backends.cpu.target import Target
-from inferloom.backends.cpu.winograd import (
+from inferloom.backends.cpu.pairing import paired_kernel
+from inferloom.backends.cpu.patches import (
+    INTEGER_PATCH,
+    Patch,
+    float_patch,
     integer_filters,
-    patch_size,
     suits_integers,
     transformed_filters,
-    winograd_kernel,
 )
+from inferloom.backends.cpu.products import ProductGenerator
+from inferloom.backends.cpu.sparse import SparseGenerator, suits_skipping
+from inferloom.backends.cpu.target import Target
+from inferloom.backends.cpu.tiles import Tiles
+from inferloom.backends.cpu.winograd import winograd_kernel
 from inferloom.backends.lowering.binding import Address
 from inferloom.backends.lowering.launches import Launch, Product
 from inferloom.backends.lowering.terms import FLOAT32, INT32, Accumulator, Load, Term, load, substituted
@@ -35,9 +39,12 @@ BFLOAT16, _INT16, _UINT8 = np.dtype(ml_dtypes.bfloat16), np.dtype(np.int16), np.
 
 
 def product_kernels(
-    launch: Launch, target: Target, weights: Weights, table: Callable[[Microkernels], Address]
+    launch: Launch, target: Target, weights: Weights, table: Callable[[Microkernels], Address], is_rectified: bool
 ) -> Iterator[Kernel]:
-    """The last one stores the launch's target. `table` gives the addresses of a set of tiles."""
+    """The last one stores the launch's target. `table` gives the addresses of a set of tiles.
+
+    `is_rectified` says that A comes from a ReLU.
+    """
     product = launch.core
     assert isinstance(product, Product)
     choice = _Choice(launch, product, target, weights)
@@ -46,24 +53,21 @@ def product_kernels(
         yield from choice.kernels_before()
         yield block_product_kernel(launch, target, table)
         return
-    if m := patch_size(product):
-        tiles, depth = Tiles.streaming(target, product.b.dtype), (m + 2) ** 2 * _static(product.depth)
-        panels = packed_weights(weights, product, tiles, depth, lambda: transformed_filters(product.b.array(), m), m)
-        yield winograd_kernel(
-            Multiplication(launch, tiles, panels, product.depth, choice.zeros(tiles.dtype)), table(tiles), m
-        )
-        return
-    if pairing := paired(launch, product, target, weights):
-        yield pairing[0]
-        given = pairing[1]
+    if patch := float_patch(product):
+        given = choice.in_float_patches(patch)
+        yield winograd_kernel(given, table(given.tiles), patch)
+    elif is_rectified and suits_skipping(product, target):
+        given = choice.plain(product, Tiles(target, FLOAT32, Method.SPARSE))
+        yield SparseGenerator(given, table(given.tiles)).write()
+    elif kernel := paired_kernel(launch, target, weights, table, choice.zeros(FLOAT32)):
+        yield kernel
     else:
         given = choice.of_floats() if product.zero_points is None else choice.of_integers(*product.zero_points)
-    yield from choice.kernels_before()
-    yield (
-        winograd_kernel(given, table(given.tiles), 2)
-        if choice.is_winograd
-        else product_kernel(given, table(given.tiles))
-    )
+        yield from choice.kernels_before()
+        if choice.is_winograd:
+            yield winograd_kernel(given, table(given.tiles), INTEGER_PATCH)
+        else:
+            yield ProductGenerator(given, table(given.tiles)).write()
 
 
 def _static(size: Any) -> int:
@@ -106,7 +110,15 @@ class _Choice:
         if product.a.buffer.dtype == BFLOAT16 and self._fits_words(2):
             return self._in_words(product, Method.BF16, lambda: product.b.array().astype(BFLOAT16), BFLOAT16)
         tiles = Tiles.streaming(self._target, product.b.dtype)
-        return self._plain(replace(product, a=self._converted(tiles.dtype, lambda x: x)), tiles)
+        return self.plain(replace(product, a=self._converted(tiles.dtype, lambda x: x)), tiles)
+
+    def in_float_patches(self, patch: Patch) -> Multiplication:
+        product, tiles, channels = self._product, Tiles.streaming(self._target, FLOAT32), _static(self._product.depth)
+        depth = channels * math.prod(cut.span * cut.pieces for cut in patch)
+        panels = packed_weights(
+            self._weights, product, tiles, depth, lambda: transformed_filters(product.b.array(), patch, channels), patch
+        )
+        return Multiplication(self._launch, tiles, panels, channels, self.zeros(FLOAT32))
 
     def of_integers(self, a_zero: Term, b_zero: View) -> Multiplication:
         """Every way gives the exact sums, modulo 2^32."""
@@ -117,7 +129,7 @@ class _Choice:
                 Launch(self._launch.layers, "centre", centred, (load(b).to(INT32) - load(b_zero).to(INT32)).to(_INT16))
             )
             a = self._converted(INT32, lambda x: x.to(INT32) - a_zero)
-            return self._plain(replace(product, a=a, b=centred), Tiles.streaming(self._target, _INT16))
+            return self.plain(replace(product, a=a, b=centred), Tiles.streaming(self._target, _INT16))
 
         centred_weights = b.array().astype(np.int16) - b_zero.array()
         recipe = key_of(b_zero)
@@ -133,7 +145,7 @@ class _Choice:
             return self._in_words(replace(product, a=a), Method.INT16, lambda: centred_weights, _INT16, recipe)
         a = self._converted(INT32, lambda x: x.to(INT32) - a_zero)
         centred = View.of(centred_weights, (key_of(b), recipe))
-        return self._plain(replace(product, a=a, b=centred), Tiles.streaming(self._target, _INT16))
+        return self.plain(replace(product, a=a, b=centred), Tiles.streaming(self._target, _INT16))
 
     def _fits_words(self, per_word: int) -> bool:
         return is_weights(self._product.b) and _static(self._product.depth) % per_word == 0
@@ -151,7 +163,7 @@ class _Choice:
         self.before.append(Launch(self._launch.layers, "convert", target, function(load(source)).to(dtype)))
         return Load(target.buffer, a.offset, a.strides, guard=a.guard)
 
-    def _plain(self, product: Product, tiles: Tiles) -> Multiplication:
+    def plain(self, product: Product, tiles: Tiles) -> Multiplication:
         if is_weights(product.b):
             panels = packed_weights(self._weights, product, tiles, self._taps * _static(product.depth), product.b.array)
         else:

@@ -6,36 +6,42 @@
                     |  step         |
                     +---------------+
     A: pointers     +---------------+
-    row 0 ------->  | accumulators  |  up to 6, or 8 in a tall tile
+    row 0 ------->  | accumulators  |  up to 3, 5, 6 or 8; see tiles.py
     row 5 ------->  +---------------+
 
 A is read where it lies, through one pointer per row and tap, so rows may come from any request and a convolution needs
 no unfolded copy. Each result is one chain of operations in the order of the depth, whatever the tile's size.
 """
 
+from __future__ import annotations
+
 import enum
-from collections.abc import Iterator
-from typing import NamedTuple, Protocol, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 
-from inferloom.backends.cpu.builder import BYTE, I32, I64, POINTER, Function, Integer, Module, Type, Value, divide_up
+from inferloom.backends.cpu.builder import BYTE, I32, I64, POINTER, Function, Integer, Type, Value
 from inferloom.backends.cpu.functions import stored_type, type_of, unpacked
-from inferloom.backends.cpu.target import Target
-from inferloom.backends.lowering.terms import FLOAT32, INT32, working_type
+
+if TYPE_CHECKING:
+    from inferloom.backends.cpu.tiles import Tiles
 
 LINE_BYTES = 64
 # How far ahead in B a tall tile fetches into the first-level cache.
 _NEAR_BYTES = 1152
 WORD = np.dtype(np.uint32)
+# An entry in a list of steps.
+STEP = Type("u", 16)
 _MULTIPLY_INT8 = {512: "avx512.pmaddubs.w.512", 256: "avx2.pmadd.ub.sw", 128: "ssse3.pmadd.ub.sw.128"}
 _MULTIPLY_INT16 = {512: "avx512.pmaddw.d.512", 256: "avx2.pmadd.wd", 128: "sse2.pmadd.wd"}
 
 
 class Method(enum.Enum):
     PLAIN = enum.auto()
-    # Three steps of the depth for two multiplications; see pairing.py.
+    # In every few steps of the depth, two take one multiplication; see pairing.py.
     PAIRED = enum.auto()
+    # Only the steps in a list; see sparse.py.
+    SPARSE = enum.auto()
     # A step is a 32-bit word of A by a word of B, which hold four bytes, two 16-bit integers or two bfloat16.
     INT8 = enum.auto()
     INT16 = enum.auto()
@@ -60,72 +66,16 @@ class Operands(NamedTuple):
     # Memory that will be needed soon, and by how many bytes to advance through it at each prefetch.
     ahead: Value
     ahead_step: Integer
+    # Whether this is the end of the depth. A paired tile then corrects its sums by what follows in A and B.
+    is_last: Integer = 1
+    # For a sparse tile: a list of `depth` steps to take, of one tap. With none, it takes them all.
+    steps: Value | None = None
 
 
-class Tiles(NamedTuple):
-    """The tiles of every size for one method and one type of B. A has the type of the sums, or is words like B."""
-
-    target: Target
-    storage: np.dtype
-    method: Method = Method.PLAIN
-    # Two rows higher and a vector narrower, which reads a quarter less of B for the same work.
-    is_tall: bool = False
-
-    @staticmethod
-    def streaming(target: Target, storage: np.dtype, method: Method = Method.PLAIN) -> "Tiles":
-        """For a B that does not fit the first-level cache."""
-        return Tiles(target, storage, method, target.wants_tall_tiles)
-
-    @property
-    def rows(self) -> int:
-        return 8 if self.is_tall else 6
-
-    @property
-    def dtype(self) -> np.dtype:
-        """The type of the sums."""
-        if self.method is Method.BF16:
-            return FLOAT32
-        return INT32 if self.storage.kind in "iu" else working_type(self.storage)
-
-    @property
-    def lanes(self) -> int:
-        return self.target.lanes(8 * self.dtype.itemsize)
-
-    @property
-    def widest(self) -> int:
-        # Pairing holds two rows of B at once.
-        return self.lanes * (self.target.tile_vectors - (self.is_tall or self.method is Method.PAIRED))
-
-    @property
-    def stretch(self) -> int:
-        """The steps in one turn of the loop. With pairing, every depth must be a multiple of it."""
-        return 6 if self.method is Method.PAIRED else 4
-
-    def panel_width(self, columns: int) -> int:
-        """The narrowest whole number of vectors that covers `columns` with the fewest panels."""
-        return divide_up(divide_up(max(columns, 1), divide_up(max(columns, 1), self.widest)), self.lanes) * self.lanes
-
-    def prefetches(self, vectors: Integer, depth: Integer) -> Integer:
-        """How many a tile issues: enough for two tiles to fetch as much of B as one of them reads."""
-        turn_bytes = vectors * (self.lanes * self.storage.itemsize * self.stretch)
-        return depth // self.stretch * divide_up(turn_bytes, 2 * LINE_BYTES)
-
-    def names(self) -> list[str]:
-        return [f"tile_{rows}_{vectors}" for rows, vectors in self._sizes()]
-
-    def source(self) -> str:
-        module = Module()
-        types = [POINTER if name in ("rows", "b", "c", "ahead") else I64 for name in Operands._fields]
-        for name, (rows, vectors) in zip(self.names(), self._sizes(), strict=True):
-            _Tile(self, module.function(name, *types), rows, vectors).write()
-        return str(module)
-
-    def call(self, table: Value, rows: Integer, vectors: Integer, operands: Operands) -> None:
-        """Call through `table`, which holds the addresses of `names`."""
-        table.function.call(table.at((vectors - 1) * self.rows + (rows - 1)).load(POINTER), None, *operands)
-
-    def _sizes(self) -> list[tuple[int, int]]:
-        return [(rows + 1, vectors + 1) for vectors in range(self.widest // self.lanes) for rows in range(self.rows)]
+def write_microkernel(tiles: Tiles, code: Function, rows: int, vectors: int) -> None:
+    {Method.PAIRED: _PairedTile, Method.SPARSE: _SparseTile}.get(tiles.method, _Tile)(
+        tiles, code, rows, vectors
+    ).write()
 
 
 class _Tile:
@@ -135,31 +85,37 @@ class _Tile:
         self._sum = type_of(tiles.dtype).by(tiles.lanes)
         self._factor = I32 if tiles.storage == WORD else type_of(tiles.dtype)
         self._totals = {(r, v): code.variable(0, self._sum) for r in range(rows) for v in range(vectors)}
+        self._b_step = tiles.widest if tiles.has_whole_panels else self._given.b_step
         self._b, self._ahead = code.variable(self._given.b), code.variable(self._given.ahead)
 
     def write(self) -> None:
-        code, given, tiles = self._code, self._given, self._tiles
-        with code.when(code.value(given.resumes) > 0):
+        with self._code.when(self._code.value(self._given.resumes) > 0):
             for cell, total in self._totals.items():
                 total.value = self._home(*cell).load(self._sum)
-        is_paired = tiles.method is Method.PAIRED
-        pieces = 2 if is_paired else tiles.stretch
-        for tap in code.range(0, given.taps):
-            rows = (given.rows.at(given.row_step * r + tap).load(POINTER) for r in range(self._rows))
-            a = [row.at(given.skip, self._factor) for row in rows]
-            whole = given.depth if is_paired else given.depth - given.depth % tiles.stretch
-            for k in code.range(0, whole, tiles.stretch):
-                for piece in range(pieces):
-                    for _ in range(piece, tiles.prefetches(self._vectors, tiles.stretch), pieces):  # type: ignore[arg-type]
-                        self._ahead.value.prefetch(2)
-                        self._ahead.value = self._ahead.value.at(given.ahead_step, BYTE)
-                    if is_paired:
-                        self._pair(a, k + 3 * piece)
-                    self._step(a, k + (3 * piece + 2 if is_paired else piece))
-            for k in () if is_paired else code.range(whole, given.depth):
-                self._step(a, k)
+        self._multiply()
         for cell, total in self._totals.items():
             self._home(*cell).store(total.value)
+
+    def _multiply(self) -> None:
+        code, given, stretch = self._code, self._given, self._tiles.stretch
+        for tap in code.range(0, given.taps):
+            a, whole = self._rows_of(tap), given.depth - given.depth % stretch
+            for k in code.range(0, whole, stretch):
+                for piece in range(stretch):
+                    self._prefetch(piece, stretch)
+                    self._step(a, k + piece)
+            for k in code.range(whole, given.depth):
+                self._step(a, k)
+
+    def _rows_of(self, tap: Integer) -> list[Value]:
+        rows = (self._given.rows.at(self._given.row_step * r + tap).load(POINTER) for r in range(self._rows))
+        return [row.at(self._given.skip, self._factor) for row in rows]
+
+    def _prefetch(self, piece: int, pieces: int) -> None:
+        """One piece's share of those in a turn of the loop."""
+        for _ in range(piece, self._tiles.turn_prefetches(self._vectors), pieces):
+            self._ahead.value.prefetch(2)
+            self._ahead.value = self._ahead.value.at(self._given.ahead_step, BYTE)
 
     def _home(self, row: int, vector: int) -> Value:
         return self._given.c.at(self._given.c_step * row + vector * self._tiles.lanes, self._sum)
@@ -167,13 +123,13 @@ class _Tile:
     def _next_row(self) -> list[Value]:
         storage, row = self._tiles.storage, self._b.value
         stored = stored_type(storage).by(self._tiles.lanes)
-        self._b.value = row.at(self._given.b_step, stored)
+        self._b.value = row.at(self._b_step, stored)
         for start in range(0, self._vectors * stored.lanes * storage.itemsize * self._tiles.is_tall, LINE_BYTES):
             row.at(_NEAR_BYTES + start, BYTE).prefetch(1)
         loaded = (row.at(v * stored.lanes, stored).load(stored) for v in range(self._vectors))
         return [unpacked(bits, storage).to(self._factor) for bits in loaded]
 
-    def _element(self, row: Value, k: Value) -> Value:
+    def _element(self, row: Value, k: Integer) -> Value:
         return row.at(k, self._factor).load(self._factor).splat(self._tiles.lanes)
 
     def _step(self, a: list[Value], k: Value) -> None:
@@ -182,15 +138,6 @@ class _Tile:
             factor = self._element(row, k)
             for v, weight in enumerate(weights):
                 self._totals[r, v].value = self._accumulate(self._totals[r, v].value, factor, weight)
-
-    def _pair(self, a: list[Value], k: Value) -> None:
-        first, second = self._next_row(), self._next_row()
-        for r, row in enumerate(a):
-            x, y = self._element(row, k), self._element(row, k + 1)
-            for v in range(self._vectors):
-                self._totals[r, v].value = self._code.multiply_add(
-                    x + second[v], y + first[v], self._totals[r, v].value
-                )
 
     def _accumulate(self, total: Value, a: Value, b: Value) -> Value:
         code, method, bits = self._code, self._tiles.method, self._tiles.target.vector_bits
@@ -209,6 +156,83 @@ class _Tile:
         return result
 
 
+class _PairedTile(_Tile):
+    """It has one tap. A row of A ends with its scale and its sums of pairs, and so does a column of B."""
+
+    def _multiply(self) -> None:
+        code, period, a = self._code, self._tiles.period, self._rows_of(0)
+        for k in code.range(0, self._given.depth, 2 * period):
+            for piece in range(2):
+                self._prefetch(piece, 2)
+                for step in range(0, period - 1, 2):
+                    self._two_steps(a, k + (piece * period + step), [each == step for each in self._tiles.pair_starts])
+                if period % 2:
+                    self._step(a, k + (piece * period + period - 1))
+        with code.when(code.value(self._given.is_last) > 0):
+            self._correct([row.at(self._given.depth, self._factor) for row in a])
+
+    def _two_steps(self, a: list[Value], k: Value, is_paired: list[bool]) -> None:
+        first, second = self._next_row(), self._next_row()
+        multiply_add = _multiply_add_in_place if self._tiles.is_staggered else self._code.multiply_add
+        for r, row in enumerate(a):
+            x, y = self._element(row, k), self._element(row, k + 1)
+            for v in sorted(range(self._vectors), key=is_paired.__getitem__):
+                total = self._totals[r, v]
+                if is_paired[v]:
+                    total.value = multiply_add(x + second[v], y + first[v], total.value)
+                else:
+                    total.value = multiply_add(y, second[v], multiply_add(x, first[v], total.value))
+
+    def _correct(self, ends: list[Value]) -> None:
+        scales, pairs = self._next_row(), self._next_row()
+        for (r, v), total in self._totals.items():
+            sums = total.value - self._element(ends[r], 1 + v) - pairs[v]
+            total.value = sums * scales[v] * self._element(ends[r], 0)
+
+
+class _SparseTile(_Tile):
+    def _multiply(self) -> None:
+        code = self._code
+        is_listed = ~code.value(self._given.steps).equals(0)
+        with code.when(is_listed):
+            self._take_listed_steps()
+        with code.when(~is_listed):
+            super()._multiply()
+        # A sum that has underflowed to -0 would stay so only if no product of zero followed.
+        for total in self._totals.values():
+            total.value += 0.0
+
+    def _take_listed_steps(self) -> None:
+        code, given, stretch = self._code, self._given, self._tiles.stretch
+        a, steps, done = self._rows_of(0), code.value(given.steps), code.variable(0)
+        for count in (stretch, 1):
+            with code.loop() as loop:
+                loop.leave_unless(done.value + count <= given.depth)
+                for number in range(count):
+                    k = steps.at(done.value + number, STEP).load(STEP).to(I64)
+                    self._b.value = given.b.at(k * self._b_step, self._factor)
+                    self._step(a, k)
+                    # A list holds about half of the steps, so it prefetches twice as often.
+                    if count == stretch:
+                        self._prefetch(number % 2, 2)
+                done.value += count
+
+    def _step(self, a: list[Value], k: Value) -> None:
+        """The registers hold the elements of A, and one vector of B at a time."""
+        factors, row = [self._element(each, k) for each in a], self._b.value
+        self._b.value = row.at(self._b_step, self._factor)
+        for v in range(self._vectors):
+            weight = row.at(v * self._tiles.lanes, self._factor).load(self._sum)
+            for r, factor in enumerate(factors):
+                self._totals[r, v].value = _multiply_add_in_place(factor, weight, self._totals[r, v].value)
+
+
+def _multiply_add_in_place(a: Value, b: Value, total: Value) -> Value:
+    """AVX2's, in the order written. Left to choose, LLVM moves sums between registers until it must spill some."""
+    instruction = 'asm sideeffect "vfmadd231ps $2, $1, $0", "=x,x,x,0"'
+    return total.function.emit(total.type, f"call {total.type} {instruction}({a}, {b}, {total})")
+
+
 def multiply_bytes(unsigned: Value, signed: Value) -> Value:
     """The sums of neighbouring products, saturated to 16 bits. This and the next two are x86's."""
     bits = signed.type.bits * signed.type.lanes
@@ -225,30 +249,3 @@ def dot_bytes(total: Value, unsigned: Value, signed: Value) -> Value:
     """VNNI: adds four products to each lane."""
     name = f"llvm.x86.avx512.vpdpbusd.{32 * total.type.lanes}"
     return cast(Value, total.function.call(name, total.type, total, unsigned.viewed(BYTE), signed.viewed(BYTE)))
-
-
-class _HasRows(Protocol):
-    @property
-    def rows(self) -> int: ...
-
-
-def row_tiles(kind: _HasRows, count: Value) -> Iterator[tuple[Value, Value]]:
-    """`count` > 0 rows as (first, height) of the fewest tiles, as equal as can be, since a low tile is slow."""
-    code, tiles = count.function, divide_up(count, kind.rows)
-    low, taller = count // tiles, count % tiles
-    for tile in code.range(0, tiles):
-        yield tile * low + code.minimum(tile, taller), low + (tile < taller).to(I64)
-
-
-def prefetching_tiles(
-    tiles: Tiles, count: Value, vectors: Integer, taps: Integer, depth: Integer, slab: Value, width: int
-) -> Iterator[tuple[Value, Value, Value, Value]]:
-    """`row_tiles`, each with its `ahead` and `ahead_step`, so that between them they fetch what follows `slab`."""
-    code = count.function
-    slab_bytes = taps * depth * (width * tiles.storage.itemsize)
-    prefetches = taps * tiles.prefetches(vectors, depth)
-    pace = code.minimum(divide_up(slab_bytes, prefetches * divide_up(count, tiles.rows) + 1), LINE_BYTES)
-    ahead = code.variable(slab.at(slab_bytes, BYTE))
-    for row, height in row_tiles(tiles, count):
-        yield row, height, ahead.value, pace
-        ahead.value = ahead.value.at(pace * prefetches, BYTE)

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from inferloom.backends.cpu.memory import Weights
-from inferloom.backends.cpu.microkernels import WORD, Tiles
+from inferloom.backends.cpu.microkernels import WORD
+from inferloom.backends.cpu.tiles import Tiles
 from inferloom.backends.lowering.launches import Launch, Product
 from inferloom.backends.lowering.terms import Load, Position, SizeOf
 from inferloom.backends.lowering.views import View

@@ -2,10 +2,10 @@
 
     for each block of rows                      blocks by panels are shared out between tasks
         find every row's taps
-        for each panel of B
+        for each band of panels of B            one panel, unless panels are narrow and rows are many
             for each slab of the depth          sized to stay in the second-level cache
                 for each tile of rows
-                    the microkernel, prefetching the next slab
+                    for each panel of the band: the microkernel, prefetching the next slab
                     after the last slab: the epilogue, and the store
 
 Small weights stay in the cache anyway. Then a tile of rows goes through all the panels, prefetching its results' place,
@@ -17,13 +17,15 @@ of one request.
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from inferloom.backends.cpu.abi import Kernel, Request
 from inferloom.backends.cpu.blocks import Blocked, Multiplication
 from inferloom.backends.cpu.builder import BYTE, I64, Integer, Value, divide_up
 from inferloom.backends.cpu.elements import Place
 from inferloom.backends.cpu.functions import stored_type, type_of
-from inferloom.backends.cpu.microkernels import LINE_BYTES, Operands, prefetching_tiles, row_tiles
+from inferloom.backends.cpu.microkernels import LINE_BYTES, Operands
+from inferloom.backends.cpu.tiles import prefetching_tiles, row_tiles
 from inferloom.backends.lowering.binding import Address
 from inferloom.backends.lowering.launches import Product
 from inferloom.backends.lowering.terms import INDEX, load, merged
@@ -34,46 +36,80 @@ _SLAB_DEPTH, _TALL_BLOCK = {False: 768, True: 384}, {False: 240, True: 104}
 # Large weights are read once per block, so blocks are tall. With small ones, a low block keeps its rows in the cache.
 _LOW_BLOCK, _SMALL_WEIGHTS = 48, 2**16
 _LONGEST_WHOLE_ROW = 2048
+# Rows beyond so many leave the cache before the next panel, so each is used for at least so many columns at a time.
+_CACHED_ROWS, _BAND_COLUMNS = 64, 48
 # With fewer rows than this, the time goes to reading the weights.
 _FEWEST_ROWS = 8
 
 
-def product_kernel(given: Multiplication, table: Address) -> Kernel:
-    return _Product(given, table).write()
+class Blocking(NamedTuple):
+    rows: int
+    # The panels of a band.
+    panels: int
+    # A slab is some whole taps, or a part of one.
+    taps: int
+    depth: int
+    # Whether the weights are small.
+    has_whole_rows: bool = False
+
+    @staticmethod
+    def of(given: Multiplication) -> "Blocking":
+        product, tiles, depth = given.launch.core, given.tiles, given.depth
+        assert isinstance(product, Product)
+        groups, panels, *_, width = given.panels.shape[product.batch_rank :]
+        taps, weights = math.prod(product.taps.values()), _weights(given)
+        slab_taps, slab_depth = 1, (most := _SLAB_DEPTH[tiles.is_tall])
+        if isinstance(depth, int):
+            slab_depth = evenly(divide_up(max(depth, 1), tiles.stretch), most // tiles.stretch) * tiles.stretch
+            slab_taps = evenly(taps, most // slab_depth) if slab_depth >= depth else 1
+        is_small = sizes.typical(weights) <= _SMALL_WEIGHTS
+        rows = _LOW_BLOCK if is_small else _TALL_BLOCK[tiles.is_tall]
+        is_whole = is_small and isinstance(weights, int) and weights > 0 and groups == 1
+        if is_whole and sizes.typical(panels * width) <= _LONGEST_WHOLE_ROW:
+            return Blocking(rows, sizes.typical(panels), taps, slab_depth, True)
+        band = max(_BAND_COLUMNS // sizes.typical(width), 1) if groups == 1 else 1
+        return Blocking(rows, band, slab_taps, slab_depth)
 
 
-class _Product(Blocked):
-    def __init__(self, given: Multiplication, table: Address) -> None:
+class Tile(NamedTuple):
+    """Some rows of a block, and where their slab starts."""
+
+    top: Value
+    height: Value
+    tap: Integer = 0
+    k: Integer = 0
+
+
+class ProductGenerator(Blocked):
+    def __init__(self, given: Multiplication, table: Address, blocking: Blocking | None = None) -> None:
         launch, panels, product = given.launch, given.panels, given.launch.core
         assert isinstance(product, Product)
         shape, batch = launch.target.shape, product.batch_rank
         self._is_shared = panels.buffer.constant is not None and not batch
         rest = panels.shape[batch:]
         self._b = load(panels.broadcast((*shape[:batch], *rest)), [*range(batch), *[None] * len(rest)])
-        self._groups, self._group_panels = rest[:2]
-        self._taps = math.prod(product.taps.values())
+        self._groups, self._group_panels, self._panel_step = *rest[:2], sizes.product(rest[2:])
+        self._taps, self._blocking = math.prod(product.taps.values()), blocking or Blocking.of(given)
         rows = {axis: size for axis, size in enumerate(shape) if axis != product.column}
         self._matrix_rows = sizes.product(size for axis, size in rows.items() if axis >= batch)
         self._matrices = sizes.product(shape[:batch])
-        self._weights = self._groups * product.b.shape[-1] * self._taps * given.depth
-        block = _LOW_BLOCK if sizes.typical(self._weights) <= _SMALL_WEIGHTS else _TALL_BLOCK[given.tiles.is_tall]
+        block = self._blocking.rows - self._blocking.rows % given.tiles.rows
         super().__init__(given, table, merged(rows, [launch.term, load(launch.target), product.a, self._b]), block)
-        self._pointers = self.scratch(block * self._taps, INDEX)
-        self._whole_row = sizes.typical(self._group_panels) * self._width
-        is_small = isinstance(self._weights, int) and 0 < self._weights <= _SMALL_WEIGHTS
-        self._is_small = is_small and self._groups == 1 and self._whole_row <= _LONGEST_WHOLE_ROW
-        held = given.tiles.rows * self._whole_row if self._is_small else block * self._width
-        self._sums = self.scratch(held, given.tiles.dtype)
+        self._pointers, self._step = self.scratch(block * self._taps, INDEX), self._blocking.panels * self._width
+        held = given.tiles.rows if self._blocking.has_whole_rows else block
+        self._sums = self.scratch(held * self._step, given.tiles.dtype)
 
     def write(self) -> Kernel:
         for request, count, b, first, last in self._shared_blocks() if self._is_shared else self._own_blocks():
-            if self._is_small:
+            if self._blocking.has_whole_rows:
                 self._multiply_small(request, count, b, first, last)
-            for panel in () if self._is_small else self.code.range(first, last):
-                self._multiply(request, count, b, panel)
+            else:
+                band = self.code.select(count > _CACHED_ROWS, self._blocking.panels, 1)
+                for panel in self.code.range(first, last, band):
+                    self._multiply(request, count, b, panel, self.code.minimum(last - panel, band))
         rows, panels = self._matrices * self._matrix_rows, self._groups * self._group_panels
         blocks = self._matrices * sizes.ceiling_divide(self._matrix_rows, self._block)
-        work = (rows + _FEWEST_ROWS) * self._weights + rows * self._groups * self._columns
+        work = (rows + _FEWEST_ROWS) * _weights(self._given) + rows * self._groups * self._columns
         return self.finish(self._launch.name, rows if self._is_shared else blocks * panels, work)
 
     def _shared_blocks(self) -> Iterator[tuple[Request, Value, Value, Value, Value]]:
@@ -95,18 +131,18 @@ class _Product(Blocked):
                 yield request, count, Place(code, request, 1).located(start, self._rows).address(self._b), first, last
 
     def _begin_row(self, place: Place, slot: Value) -> None:
-        code, a = self.code, self._product.a
-        pointer = code.variable(self._pointers.at(slot * self._taps))
+        pointer = self.code.variable(self._pointers.at(slot * self._taps))
         for tap in place.nest(self._product.taps):
-            address = tap.address(a)
-            if a.guard:
-                address = code.select(tap.value(a.guard), address, place.request.pointer(self._given.padding))
-            pointer.value.store(address)
+            pointer.value.store(self._address_of(tap))
             pointer.value = pointer.value.at(1)
+
+    def _moved(self, request: Request, b: Value, panels: Integer) -> Value:
+        """The same place in a later panel."""
+        return b.at(panels * request.size(self._panel_step), stored_type(self._tiles.storage))
 
     def _multiply_small(self, request: Request, count: Value, b: Value, first: Value, last: Value) -> None:
         code, tiles, width, scalar = self.code, self._tiles, self._width, type_of(self._tiles.dtype)
-        depth, columns, step = request.size(self._given.depth), request.size(self._columns), self._whole_row
+        depth, columns, step = request.size(self._given.depth), request.size(self._columns), self._step
         panel_bytes = tiles.rows * width * self._launch.target.dtype.itemsize
         prefetches = self._taps * tiles.prefetches(width // tiles.lanes, depth)
         pace = min(divide_up(panel_bytes, max(prefetches, 1)), LINE_BYTES)
@@ -114,46 +150,54 @@ class _Product(Blocked):
             results = self._recall(top).address(self._destination)
             for panel in code.range(first, last):
                 a = (self._pointers.at(top * self._taps), self._taps, self._taps, 0, depth)
-                slab = b.at(panel * (self._taps * depth * width), stored_type(tiles.storage))
                 sums, ahead = self._sums.at((panel - first) * width, scalar), results.at(panel * panel_bytes, BYTE)
                 vectors = divide_up(code.minimum(columns - panel * width, width), tiles.lanes)
-                operands = Operands(*a, slab, width, sums, step, 0, ahead, pace)
-                tiles.call(request.pointer(self._table), height, vectors, operands)
+                operands = Operands(*a, self._moved(request, b, panel), width, sums, step, 0, ahead, pace)
+                self._call(request, Tile(top, height), vectors, operands)
             used = code.minimum(last * width, columns) - first * width
             for row in code.range(0, height):
-                self._store_row(self._recall(top + row), self._sums.at(row * step, scalar), first * width, used, False)
+                self._store_row(self._recall(top + row), self._sums.at(row * step, scalar), first * width, used, 0)
 
-    def _multiply(self, request: Request, count: Value, b: Value, panel: Value) -> None:
-        code, tiles, width = self.code, self._tiles, self._width
+    def _multiply(self, request: Request, count: Value, b: Value, first: Value, panels: Value) -> None:
+        code, tiles, width, step, slabs = self.code, self._tiles, self._width, self._step, self._blocking
         depth, columns, scalar = request.size(self._given.depth), request.size(self._columns), type_of(tiles.dtype)
         group: Integer = 0
-        within = panel
+        within, stored, band = first, stored_type(tiles.storage), self._moved(request, b, first)
         if self._groups != 1:
-            group, within = panel // request.size(self._group_panels), panel % request.size(self._group_panels)
-        used = code.minimum(columns - within * width, width)
-        vectors, table = divide_up(used, tiles.lanes), request.pointer(self._table)
-
-        # A slab is some whole taps, or a part of one.
-        slab_taps, slab_depth = 1, (most := _SLAB_DEPTH[tiles.is_tall])
-        if isinstance(depth, int):
-            slab_depth = _evenly(divide_up(max(depth, 1), tiles.stretch), most // tiles.stretch) * tiles.stretch
-            slab_taps = _evenly(self._taps, most // slab_depth) if slab_depth >= depth else 1
-        is_one_slab = slab_taps == self._taps and isinstance(depth, int) and depth <= slab_depth
-        for tap in code.range(0, self._taps, slab_taps):
-            for k in code.range(0, code.maximum(depth, 1), slab_depth):
-                taps, length = code.minimum(self._taps - tap, slab_taps), code.minimum(depth - k, slab_depth)
-                slab = b.at(((panel * self._taps + tap) * depth + k) * width, stored_type(tiles.storage))
-                for first, height, ahead, pace in prefetching_tiles(tiles, count, vectors, taps, length, slab, width):
-                    sums = self._sums.at(0 if is_one_slab else first * width, scalar)
-                    a = (self._pointers.at(first * self._taps + tap), self._taps, taps, group * depth + k, length)
-                    resumes = (tap + k > 0).to(I64)
-                    tiles.call(table, height, vectors, Operands(*a, slab, width, sums, width, resumes, ahead, pace))
-                    with code.when((tap + taps).equals(self._taps) & (k + length).equals(depth)):
+            group, within = first // request.size(self._group_panels), first % request.size(self._group_panels)
+        used = code.minimum(columns - within * width, panels * width)
+        vectors = divide_up(code.minimum(used, width), tiles.lanes)
+        is_one_slab = slabs.taps == self._taps and isinstance(depth, int) and depth <= slabs.depth
+        for tap in code.range(0, self._taps, slabs.taps):
+            for k in code.range(0, code.maximum(depth, 1), slabs.depth):
+                taps, length = code.minimum(self._taps - tap, slabs.taps), code.minimum(depth - k, slabs.depth)
+                is_last = (tap + taps).equals(self._taps) & (k + length).equals(depth)
+                slab = band.at((tap * depth + k) * width, stored)
+                later = code.select(is_last, self._moved(request, band, panels), slab.at(taps * length * width, stored))
+                for top, height, ahead, pace in prefetching_tiles(tiles, count, vectors, taps, length, later, width):
+                    sums = self._sums.at(0 if is_one_slab else top * step, scalar)
+                    a = (self._pointers.at(top * self._taps + tap), self._taps, taps, group * depth + k, length)
+                    for panel in code.range(0, panels):
+                        own_b, own_ahead = (self._moved(request, each, panel) for each in (slab, ahead))
+                        c = (sums.at(panel * width, scalar), step, (tap + k > 0).to(I64))
+                        operands = Operands(*a, own_b, width, *c, own_ahead, pace, is_last.to(I64))
+                        own_vectors = divide_up(code.minimum(used - panel * width, width), tiles.lanes)
+                        self._call(request, Tile(top, height, tap, k), own_vectors, operands)
+                    with code.when(is_last):
                         for row in code.range(0, height):
                             start = group * columns + within * width
-                            self._store_row(self._recall(first + row), sums.at(row * width, scalar), start, used)
+                            self._store_row(self._recall(top + row), sums.at(row * step, scalar), start, used, step)
+
+    def _call(self, request: Request, tile: Tile, vectors: Value, operands: Operands) -> None:
+        self._tiles.call(request.pointer(self._table), tile.height, vectors, operands)
 
 
-def _evenly(total: int, most: int) -> int:
+def _weights(given: Multiplication) -> sizes.Size:
+    product = given.launch.core
+    assert isinstance(product, Product)
+    return given.panels.shape[product.batch_rank] * product.b.shape[-1] * math.prod(product.taps.values()) * given.depth
+
+
+def evenly(total: int, most: int) -> int:
     """The size of the fewest equal parts of `total` that are no larger than `most`."""
     return int(divide_up(total, divide_up(total, most)))

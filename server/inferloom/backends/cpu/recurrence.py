@@ -19,9 +19,10 @@ from inferloom.backends.cpu.elements import Place
 from inferloom.backends.cpu.functions import stored_type, type_of, unpacked
 from inferloom.backends.cpu.loops import sweep_work, write_store
 from inferloom.backends.cpu.memory import Weights
-from inferloom.backends.cpu.microkernels import WORD, Method, Operands, Tiles, multiply_shorts, row_tiles
+from inferloom.backends.cpu.microkernels import WORD, Method, Operands, multiply_shorts
 from inferloom.backends.cpu.packing import in_words, packed_weights
 from inferloom.backends.cpu.target import Target
+from inferloom.backends.cpu.tiles import Tiles, row_tiles
 from inferloom.backends.lowering.binding import Address
 from inferloom.backends.lowering.launches import Store, Sweep
 from inferloom.backends.lowering.terms import INDEX, load

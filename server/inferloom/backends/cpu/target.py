@@ -21,6 +21,8 @@ class Target:
     features: str = ""
     # Whether its vector adders work at full speed beside its multipliers.
     pairs: bool = False
+    # Whether products skip the zeros that a ReLU leaves. There are tiles for that with AVX2 alone.
+    skips_zeros: bool = False
     # Whether its second-level cache is too slow to feed the widest tiles.
     wants_tall_tiles: bool = False
     # Whether one 512-bit instruction lowers the core's clock for the next millisecond or so.
@@ -81,7 +83,8 @@ def host() -> Target | None:
         target,
         cpu=cpu,
         features=features.flatten(),
-        pairs=is_widest and cpu == "znver5",
+        pairs=(cpu, target.vector_bits) in (("znver3", 256), ("znver5", 512)),
+        skips_zeros=target.name == "AVX2",
         wants_tall_tiles=is_widest and not cpu.startswith("znver"),
         throttles=is_widest and cpu in ("skylake-avx512", "cascadelake"),
         has_slow_bfloat16=cpu.endswith("rapids"),

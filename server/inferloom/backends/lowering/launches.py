@@ -6,7 +6,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from inferloom.backends.lowering.terms import FLOAT32, INDEX, INT32, Accumulator, Load, SizeOf, Term, apply, load, walk
+from inferloom.backends.lowering.terms import (
+    FLOAT32,
+    INDEX,
+    INT32,
+    Accumulator,
+    Load,
+    Reduce,
+    SizeOf,
+    Term,
+    apply,
+    load,
+    walk,
+)
 from inferloom.backends.lowering.views import Buffer, View
 from inferloom.graph import sizes
 from inferloom.graph.sizes import Size
@@ -81,6 +93,17 @@ class Product:
     is_exact: bool = False
     # Weights that stay quantised. `b` then has no memory, and only gives their shape.
     blocks: Blocks | None = None
+
+
+class Depthwise(Reduce):
+    """The sum over the taps of a depthwise convolution, which also says what it is made of.
+
+    The channels of `image` are adjacent. `weights` is [channel, 1, *taps], and dense with its channels last.
+    """
+
+    def __init__(self, taps: dict[int, int], body: Term, image: View, window: Sequence[Slide], weights: View) -> None:
+        super().__init__("add", 0, taps, body)
+        self.image, self.window, self.weights = image, window, weights
 
 
 @dataclass(frozen=True)

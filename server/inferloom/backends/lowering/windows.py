@@ -12,7 +12,7 @@ import numpy as np
 
 from inferloom.backends.lowering.base import Formula, Kind, Site, floats_only, lowers
 from inferloom.backends.lowering.contractions import multiplied
-from inferloom.backends.lowering.launches import Product
+from inferloom.backends.lowering.launches import Depthwise, Product
 from inferloom.backends.lowering.movement import padded
 from inferloom.backends.lowering.reductions import lp_norm
 from inferloom.backends.lowering.terms import (
@@ -187,9 +187,10 @@ def _depthwise(
     site: Site, x: View, weights: View, window: Sequence[Slide], zero_points: tuple[Term, View] | None
 ) -> Term:
     taps, element = _taps(x, window), _tap(x, window)
-    weight = load(site.arranged(weights, [*range(1, len(weights.shape)), 0]), [1, None, *taps])
+    weights = site.arranged(weights, [*range(1, len(weights.shape)), 0])
+    weight = load(weights, [1, None, *taps])
     if zero_points is None:
-        return Reduce("add", 0, taps, element * weight)
+        return Depthwise(taps, element * weight, x, window, weights)
     centred = where(element.guard, element.to(INT32) - zero_points[0], 0)
     return Reduce("add", 0, taps, centred * (weight.to(INT32) - load(zero_points[1], [1, None, *taps]).to(INT32)))
 
