@@ -58,6 +58,17 @@ def test_a_bad_index_fails_its_own_request(driver):
     assert_same_bits(after, before)
 
 
+def test_a_failure_leaves_nothing_behind_for_the_next_batch_of_its_shapes(driver):
+    network = load_on(driver, small_bert()[0])
+    good, bad = sentences(1, 9), sentences(1, 9)
+    bad["input_ids"][0, 2] = 10**12
+    for _ in range(2):
+        first, again, failed, after = (network.run_batch([each])[0] for each in (good, good, bad, good))
+        assert isinstance(failed, InvalidArgumentError)
+        assert_same_bits(again, first)
+        assert_same_bits(after, first)
+
+
 def test_threads_share_a_network(driver):
     network = load_on(driver, SHIFT)
     requests = [rows(count) for count in range(1, 60)]

@@ -48,10 +48,14 @@ class Cancellation(ctypes.Union):
 class Frame:
     """One request on its way through a plan. No stage runs for a frame that has an error."""
 
-    __slots__ = ("cancellation", "carried", "error", "sizes", "tensors", "timings")
+    __slots__ = ("cancellation", "carried", "error", "form", "sizes", "tensors", "timings")
 
-    def __init__(self, tensors: dict[str, Any], cancellation: Cancellation, carried: Collection[str] = ()) -> None:
+    def __init__(
+        self, tensors: dict[str, Any], cancellation: Cancellation, carried: Collection[str] = (), form: object = None
+    ) -> None:
         self.tensors = tensors
+        # Unless it is None, frames that share it start with the same types and shapes.
+        self.form = form
         self.sizes: Known = {}
         self.cancellation = cancellation
         # The outputs that a later run will be fed. They may be left resident, and with room to grow.

@@ -138,8 +138,8 @@ class Engine:
         """Check `feeds`, converting nothing. `outputs` and those `carried` for a `State` may be inner tensors."""
         key, outputs = self.plans.key, outputs or self.signature.outputs
         try:
-            if untied := self.signature.check_inputs(feeds):
-                key = key._replace(untied=untied)
+            if (form := self.signature.check_inputs(feeds)).untied:
+                key = key._replace(untied=form.untied)
             if (carried or outputs != key.outputs) and not (wanted := {*outputs, *carried}) <= set(key.outputs):
                 self.signature.check_outputs([*outputs, *carried])
                 key = key._replace(outputs=tuple(sorted(wanted)))
@@ -147,7 +147,7 @@ class Engine:
             raise self._named(error) from None
         if self.signature.optional and (supplied := self.signature.optional.intersection(feeds)):
             key = key._replace(supplied=supplied)
-        request = Request(feeds, outputs, carried, key)
+        request = Request(feeds, form, outputs, carried, key)
         if (plan := self.plans.find(key, feeds)) is not self._plan or self._is_derived:
             request.engine, request.plan = self, plan
         return request
@@ -159,6 +159,8 @@ class Engine:
 
     def run(self, requests: Sequence[Request]) -> None:
         """Run the requests as one batch, or as one for each plan that they need."""
+        if not self.plans.has_routes and not any(request.engine for request in requests):
+            return self._run(self._plan, requests) if requests else None
         groups: defaultdict[tuple[Engine, Plan], list[Request]] = defaultdict(list)
         for request in requests:
             engine = request.engine or self
@@ -191,8 +193,8 @@ class Engine:
         if self.options.weights is not None:
             replace_weights(model, self.name, self.options.weights)
 
-    def _run(self, plan: Plan, requests: list[Request]) -> None:
-        frames = [Frame({**request.feeds}, request.cancellation, request.carried) for request in requests]
+    def _run(self, plan: Plan, requests: Sequence[Request]) -> None:
+        frames = [Frame({**request.feeds}, request.cancellation, request.carried, request.form) for request in requests]
         frames[0].timings = requests[0].timings
         plan.run(frames)
         uncovered = []

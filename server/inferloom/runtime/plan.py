@@ -165,7 +165,7 @@ class Plan:
         frame = Frame(
             {name: array.copy() if name in self._read else array for name, array in feeds.items()}, Cancellation()
         )
-        if not _passing([frame], self._entry):
+        if not self._entering([frame]):
             return None
         for each in self._schedule:
             _provide([frame], each.constants)
@@ -173,7 +173,7 @@ class Plan:
 
     def run(self, frames: Sequence[Frame]) -> None:
         """Take the frames through the stages together. Each ends with its outputs or with an error."""
-        frames = _passing(frames, self._entry)
+        frames = self._entering(frames)
         for stage, constants, shared, guard, finished in self._schedule:
             if not frames:
                 return
@@ -184,11 +184,21 @@ class Plan:
                 _run(stage, frames)
             else:
                 _run_on_arrays(stage, frames)
-            frames = _passing(frames, guard)
+            frames = _running(frames)
+            if guard:
+                for frame in frames:
+                    guard.apply(frame)
+                frames = _running(frames)
             for name in finished:
                 for frame in frames:
                     del frame.tensors[name]
         _provide(frames, self._constant_outputs)
+
+    def _entering(self, frames: Sequence[Frame]) -> list[Frame]:
+        running = _running(frames)
+        if self._entry:
+            self._entry.apply_first(running)
+        return [frame for frame in running if frame.error is None]
 
 
 def unreported(task: str, done: int, total: int) -> None:
@@ -233,7 +243,7 @@ def _run_on_arrays(stage: Stage, frames: Sequence[Frame]) -> None:
         frame.tensors[name] = tensor
 
 
-def _passing(frames: Sequence[Frame], guard: ShapeGuard | None) -> list[Frame]:
+def _running(frames: Sequence[Frame]) -> list[Frame]:
     running = []
     for frame in frames:
         if frame.error is None:
@@ -241,7 +251,7 @@ def _passing(frames: Sequence[Frame], guard: ShapeGuard | None) -> list[Frame]:
                 frame.error = CancelledError("the request was cancelled")
             else:
                 running.append(frame)
-    return guard.passing(running) if guard else running
+    return running
 
 
 def _provide(frames: Sequence[Frame], constants: list[tuple[str, Fact]]) -> None:

@@ -9,6 +9,7 @@ from inferloom.backends.base import Cancellation, Timing
 from inferloom.errors import Error
 from inferloom.passes.specialise import Slot
 from inferloom.runtime.plan import Plan
+from inferloom.runtime.signature import Form
 
 
 class PlanKey(NamedTuple):
@@ -36,6 +37,7 @@ class Request:
         "engine",
         "error",
         "feeds",
+        "form",
         "key",
         "outputs",
         "plan",
@@ -45,9 +47,10 @@ class Request:
     )
 
     def __init__(
-        self, feeds: Mapping[str, Any], outputs: Sequence[str], carried: Collection[str], key: PlanKey
+        self, feeds: Mapping[str, Any], form: Form, outputs: Sequence[str], carried: Collection[str], key: PlanKey
     ) -> None:
-        self.feeds, self.outputs, self.carried, self.key = feeds, outputs, carried, key
+        self.feeds, self.form = feeds, form
+        self.outputs, self.carried, self.key = outputs, carried, key
         self.cancellation = Cancellation()
         # The engine whose variant it needs, and that plan once it is built. Held here, no other variant evicts it.
         self.engine: Any = None

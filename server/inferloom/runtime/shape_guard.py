@@ -38,27 +38,23 @@ class ShapeGuard:
         waiting[:] = later
         self._symbols = tuple(sizes.symbols_of(guards))
         self._guards = list(guards.values())
+        self._learnt: dict[object, Known] = {}
 
     @functools.cached_property
     def _broken(self) -> Callable[..., Guard | None]:
         return functools.lru_cache(_REMEMBERED)(functools.partial(_first_broken, self._guards, self._symbols))
 
-    def passing(self, frames: Sequence[Frame]) -> list[Frame]:
-        """A frame that starts with the same types and shapes as an earlier one takes that one's sizes."""
-        if len(frames) == 1 or not self._tensors or any(known.is_read for _, known in self._tensors):
-            for frame in frames:
-                self.apply(frame)
-        else:
-            learnt: dict[tuple[object, ...], Known] = {}
-            forms = zip(*(_forms(frames, name) for name, _ in self._tensors), strict=True)
-            for frame, form in zip(frames, forms, strict=True):
-                if (known := learnt.get(form)) is not None:
-                    frame.sizes = known.copy()
-                    continue
-                self.apply(frame)
-                if frame.error is None:
-                    learnt[form] = frame.sizes
-        return [frame for frame in frames if frame.error is None]
+    def apply_first(self, frames: Sequence[Frame]) -> None:
+        """For the guard of a plan's inputs. A frame that has the form of an earlier one takes that one's sizes."""
+        for frame in frames:
+            if (known := self._learnt.get(frame.form)) is not None:
+                frame.sizes = known.copy()
+                continue
+            self.apply(frame)
+            if frame.error is None and frame.form is not None and not any(each.is_read for _, each in self._tensors):
+                if len(self._learnt) >= _REMEMBERED:
+                    self._learnt.clear()
+                self._learnt[frame.form] = frame.sizes.copy()
 
     def apply(self, frame: Frame) -> None:
         known = frame.sizes
@@ -69,14 +65,6 @@ class ShapeGuard:
                 frame.error = _error(guard, known)
         except (Error, MemoryError) as error:  # Elements could not be fetched from their device.
             frame.fail(error)
-
-
-def _forms(frames: Sequence[Frame], name: str) -> list[object]:
-    """A frame stands for itself, and so is like no other, if it has sizes already or its tensor is not an array."""
-    return [
-        (array.dtype, array.shape) if type(array := frame.tensors[name]) is np.ndarray and not frame.sizes else frame
-        for frame in frames
-    ]
 
 
 def learn(expected: Fact, array: object, known: Known) -> bool:

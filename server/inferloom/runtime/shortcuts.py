@@ -27,7 +27,7 @@ class Shortcuts:
         except KeyError:
             pass
         try:
-            if self._signature.check_inputs(feeds):
+            if self._signature.check_inputs(feeds).untied:
                 return None
         except Error:
             return None

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,14 @@ from inferloom_client.descriptors import (
 _REMEMBERED = 1024
 
 
+@dataclass(frozen=True, eq=False, slots=True)
+class Form:
+    """Stands for the names, types and shapes of some inputs, which have been checked. It is compared by identity."""
+
+    # The names of dimensions that their plan must untie. Several untie all, so that there are few plans.
+    untied: frozenset[str]
+
+
 class Signature:
     def __init__(self, model: ir.Model, profiles: Mapping[str, Profile] | None = None) -> None:
         self._model, graph = model, model.graph
@@ -37,11 +46,12 @@ class Signature:
                 raise UnsupportedError(f"{value.name!r} is a {value.type}; inputs and outputs must be tensors")
         values = sorted(graph.inputs, key=lambda value: value.is_initializer())
         self.inputs = {name_of(value): known for value, known in zip(values, declared(values), strict=True)}
+        self._types = {name: known.dtype for name, known in self.inputs.items()}
         self.optional = frozenset(name_of(value) for value in values if value.is_initializer())
         self.outputs = tuple(dict.fromkeys(name_of(value) for value in graph.outputs))
         inner = [*graph.initializers.values(), *(value for node in graph for value in node.outputs if value.name)]
         self._tensors = {*self.inputs, *map(name_of, inner)}
-        self._accepted: dict[object, frozenset[str]] = {}
+        self._accepted: dict[object, Form] = {}
         self._dimensions = frozenset(_name(size) for known in self.inputs.values() for size in known.shape or ())
         self.growth = Growth(model)
         self.profiles = dict(profiles or {})
@@ -54,13 +64,13 @@ class Signature:
                 raise InvalidArgumentError(f"profile {name!r}: {error}") from None
 
     def is_converted(self, feeds: Mapping[str, Any]) -> bool:
-        """Whether `convert` would leave every one as it is. This is several times faster than asking it."""
+        """If so, `convert` would leave every one as it is. This is several times faster than asking it."""
         for name, value in feeds.items():
-            if type(value) is not np.ndarray or name not in self.inputs or value.dtype != self.inputs[name].dtype:
+            if type(value) is not np.ndarray or (dtype := value.dtype) is not self._types.get(name):
                 return False
             if not (flags := value.flags).c_contiguous or not flags.aligned:
                 return False
-            if value.dtype.hasobject and {*map(type, value.flat)} != {str}:
+            if dtype.hasobject and {*map(type, value.flat)} != {str}:
                 return False
         return True
 
@@ -97,11 +107,12 @@ class Signature:
         if self.profiles:
             check_covered(self.profiles, shapes)
 
-    def check_inputs(self, feeds: Mapping[str, np.ndarray]) -> frozenset[str]:
-        """Gives the names of dimensions that their plan must untie. Several untie all, so that there are few plans."""
-        form = tuple([(name, array.dtype, array.shape) for name, array in feeds.items()])
-        if (untied := self._accepted.get(form)) is not None:
-            return untied
+    def check_inputs(self, feeds: Mapping[str, np.ndarray]) -> Form:
+        parts: list[object] = []
+        for name, array in feeds.items():
+            parts += name, array.dtype, array.shape
+        if (form := self._accepted.get(key := tuple(parts))) is not None:
+            return form
         _check_names(feeds, self.inputs, "input")
         for name, expected in self.inputs.items():
             if name not in feeds:
@@ -113,8 +124,8 @@ class Signature:
         if len(self._accepted) >= _REMEMBERED:
             self._accepted.clear()
         conflicts = frozenset(self.conflicts(feeds))
-        untied = self._accepted[form] = self._dimensions if len(conflicts) > 1 else conflicts
-        return untied
+        form = self._accepted[key] = Form(self._dimensions if len(conflicts) > 1 else conflicts)
+        return form
 
     def conflicts(self, feeds: Mapping[str, np.ndarray]) -> dict[str, str]:
         """For each name under which checked inputs have two sizes, a remark that says so."""

@@ -97,9 +97,14 @@ class Context:
             with contextlib.suppress(MemoryError):
                 self._arena = self.device.allocate(2 * size) if self._is_kept(2 * size) else None
             self._arena = self._arena or self.device.allocate(size)
-        return self._arena, self.pinned(mirrored)
+        return self._arena, self._at_least(mirrored)
 
     def pinned(self, size: int) -> np.ndarray:
+        """The mirror, for another use."""
+        self.tables = None, 0
+        return self._at_least(size)
+
+    def _at_least(self, size: int) -> np.ndarray:
         if self._staging.size < size:
             self._unpin()
             self._staging = self.device.pinned(size + size // 2)
@@ -113,6 +118,8 @@ class Context:
         self._staging = np.empty(0, np.uint8)
         # The form of the last batch, and its transfers in and out, which the next one often has too.
         self.transfers: tuple[object, Transfer, Transfer] | None = None
+        # The layout whose tables the mirror still holds, and the arena's address in them.
+        self.tables: tuple[object, int] = None, 0
 
     def _is_kept(self, size: int) -> bool:
         return size <= self.device.total_bytes * _KEPT_SHARE

@@ -158,15 +158,22 @@ class CudaStage(CompiledStage):
             copied = [_NOTHING if type(each) is Resident else each for each in tensors]
         remembered = self._lay_out_one if count == 1 else self._lay_out_some
         lay_out = self._lay_out if has_resident or count * self._words > _REMEMBERED_WORDS else remembered
-        sizes, offsets, relative, moves, work = lay_out(bindings, tuple([each.nbytes for each in copied]), addresses)
+        layout = lay_out(bindings, tuple([each.nbytes for each in copied]), addresses)
+        sizes, offsets, relative, moves, work = layout
         first_output, first_slot = 1 + len(inputs), 1 + len(tensors)
         arena, mirror = context.reserve(offsets[-1], offsets[first_slot])
         arena.divide(offsets[:-1], sizes, 1)
         batch = mirror[: sizes[0]].view(np.int64)
-        batch[0], tables = count, batch[1:].reshape(count, self._words)
-        np.add(relative, moves * arena.address + self._weight_addresses[context.replica], tables)
+        tables, (last_layout, last_address), context.tables = (
+            batch[1:].reshape(count, self._words),
+            context.tables,
+            (None, 0),
+        )
+        if layout is not last_layout or arena.address != last_address:
+            batch[0] = count
+            np.add(relative, moves * arena.address + self._weight_addresses[context.replica], tables)
         given, taken = copied[: len(inputs)], copied[len(inputs) :]
-        form = offsets, [(each.dtype, each.shape) for each in copied], len(given)
+        form = self._lay_out, offsets, [each.shape for each in copied]
         if context.transfers is None or context.transfers[0] != form:
             middle = offsets[first_output]
             context.transfers = (
@@ -191,8 +198,11 @@ class CudaStage(CompiledStage):
         finally:
             stream.wait()
         outward.collect(taken)
-        for failed in tables[:, Header.STATUS].nonzero()[0] if self._checks else ():
+        failures = tables[:, Header.STATUS].nonzero()[0].tolist() if self._checks else []
+        for failed in failures:
             self._fail(frames[failed], tables[failed])
+        if not failures:
+            context.tables = layout, arena.address
         for number, name, _ in self._numbered_outputs:
             for frame, output in zip(frames, outputs[number :: len(self.outputs)], strict=True):
                 if frame.error is None:

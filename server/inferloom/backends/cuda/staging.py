@@ -4,6 +4,7 @@ One core copies several times more slowly than the bus does, so large batches ar
 each piece of the inputs is on its way while later ones are copied.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from types import EllipsisType
@@ -12,9 +13,11 @@ from typing import NamedTuple
 import numpy as np
 
 from inferloom.backends.cuda.device import Stream
+from inferloom.cgroup import usable_cores
 
 _PIECE_BYTES = 2 * 2**20
-_copiers = ThreadPoolExecutor(4, "inferloom-copy")
+_MOST_THREADS = 4
+_copiers = ThreadPoolExecutor(_MOST_THREADS, "inferloom-copy")
 
 
 class _Piece(NamedTuple):
@@ -79,8 +82,23 @@ class Transfer:
     def _for_each_piece(self, move: Callable[[_Piece, int], None]) -> None:
         if len(self._pieces) == 1:
             return move(self._pieces[0], self._ends[0])
-        moves = [_copiers.submit(move, *each) for each in zip(self._pieces, self._ends, strict=True)]
-        # None may still be at work when a failure hands the memory to another run.
-        wait(moves)
-        for each in moves:
+        left = iter([*zip(self._pieces, self._ends, strict=True)])
+
+        def take_turns() -> None:
+            for piece, end in left:
+                move(piece, end)
+
+        helpers = [_copiers.submit(take_turns) for _ in range(min(_threads(), len(self._pieces)) - 1)]
+        try:
+            take_turns()
+        finally:
+            # None may still be at work when a failure hands the memory to another run.
+            wait(helpers := [each for each in helpers if not each.cancel()])
+        for each in helpers:
             each.result()
+
+
+@functools.cache
+def _threads() -> int:
+    """Those that copy one batch, with the one that runs it."""
+    return min(usable_cores(), _MOST_THREADS)
