@@ -117,14 +117,29 @@ def _triton(file: Path | None, config: str) -> Iterator[str]:
 
         words = [home / "bin/tritonserver", f"--model-repository={folder}/models", f"--backend-directory={folder}"]
         words += ["--grpc-address=127.0.0.1", f"--grpc-port={port}", "--allow-http=false", "--allow-metrics=false"]
-        with (log := Path(folder, "log")).open("w") as output:
-            process = subprocess.Popen(words, env=os.environ | variables, stdout=output, stderr=output)
-        try:
-            while not _is_ready(address := f"127.0.0.1:{port}"):
-                if process.poll() is not None:
-                    raise RuntimeError(f"Triton did not start:\n{log.read_text()}")
-                time.sleep(0.2)
+        with _running(words, variables, address := f"127.0.0.1:{port}"):
             yield address
+
+
+@contextmanager
+def empty_server(other_address: str) -> Iterator[str]:
+    """The address of one that only repeats another's first answer."""
+    address = f"127.0.0.1:{free_port()}"
+    with _running([sys.executable, "-m", "benchmarks.empty_server", address, other_address], {}, address):
+        yield address
+
+
+@contextmanager
+def _running(words: Sequence[str | Path], variables: Mapping[str, str], address: str) -> Iterator[None]:
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen(words, env={**os.environ, **variables}, stdout=log, stderr=log)
+        try:
+            while not _is_ready(address):
+                if process.poll() is not None:
+                    log.seek(0)
+                    raise RuntimeError(f"{words[0]} did not start:\n{log.read()}")
+                time.sleep(0.2)
+            yield
         finally:
             process.terminate()
             process.wait()

@@ -18,6 +18,7 @@ from inferloom_client import Client
 from tests.server_process import HTTP, serve
 
 _SMALL, _LARGE = 16, 4_000_000
+_EMPTY = "empty grpc.aio"
 _CASES = {
     "64 B, unary": (_SMALL, ()),
     "64 B, stream": (_SMALL, ("--async", "--streaming")),
@@ -38,7 +39,13 @@ def measure(settings: Settings) -> Iterator[Row]:
 
             for case, (elements, options) in _CASES.items():
                 runs = servers.drive_in_turns(addresses, ("--shape", f"x:{elements}", *options), settings.rounds)
-                yield _row(case, {name: [run.median for run in each] for name, each in runs.items()})
+                yield _row(case, _medians(runs))
+
+            with servers.empty_server(addresses[OURS]) as empty:
+                both = {_EMPTY: empty, OURS: addresses[OURS]}
+                # Without a version, perf_analyzer looks for the one whose count of requests has risen.
+                runs = servers.drive_in_turns(both, ("--shape", f"x:{_SMALL}", "-x", 1), settings.rounds)
+            yield _row("64 B, unary", _medians(runs), _EMPTY)
 
             times: dict[str, list[float]] = {TRITON: [], OURS: []}
             for _ in range(settings.rounds):
@@ -59,18 +66,23 @@ def measure_http(settings: Settings) -> Iterator[Row]:
                     return servers.drive(address, ("--shape", f"x:{_SMALL}", *forms * (address == server.url)))
 
                 runs = servers.in_turns({"gRPC": server.address, "HTTP": server.url}, turn, settings.rounds)
-                times = {name: [run.median for run in each] for name, each in runs.items()}
+                times = _medians(runs)
                 yield {"request": f"64 B, {form}", **median_times(times), **speed_up(times["gRPC"], times["HTTP"])}
 
 
-def _row(case: str, times: dict[str, list[float]]) -> Row:
-    return {"request": case, **median_times(times), **speed_up(times[TRITON], times[OURS])}
+def _medians(runs: dict[str, list[servers.Figures]]) -> dict[str, list[float]]:
+    return {name: [run.median for run in each] for name, each in runs.items()}
+
+
+def _row(case: str, times: dict[str, list[float]], peer: str = TRITON) -> Row:
+    theirs, ours = times[peer], times[OURS]
+    return {"request": case, "peer": peer, **median_times({"its time": theirs, OURS: ours}), **speed_up(theirs, ours)}
 
 
 SECTION = Section(
     "Transport: an identity model's median round trip",
     "perf_analyzer drives both over TCP, except that in the last row our Python client drives inferloom. "
-    "Triton 2.51 runs a model.py that returns its input.",
+    "Triton 2.51 runs a model.py that returns its input, and the empty server repeats a stored reply.",
     measure,
     (),
 )

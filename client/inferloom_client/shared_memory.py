@@ -124,8 +124,9 @@ def _write_mapped(descriptor: int, offset: int, data: memoryview) -> int:
     with mapping:
         source, target = ((ctypes.c_size_t * 2)(_address(each), len(data)) for each in (data, mapping))
         one, no_flags = ctypes.c_ulong(1), ctypes.c_ulong(0)
-        copy = ctypes.CFUNCTYPE(ctypes.c_ssize_t)(("process_vm_writev", ctypes.pythonapi))
-        return max(0, int(copy(os.getpid(), source, one, target, one, no_flags)))
+        # The side that counts as another process's is pinned page by page, which costs less for the array.
+        copy = ctypes.CFUNCTYPE(ctypes.c_ssize_t)(("process_vm_readv", ctypes.pythonapi))
+        return max(0, int(copy(os.getpid(), target, one, source, one, no_flags)))
 
 
 def _address(buffer: memoryview | mmap.mmap) -> int:

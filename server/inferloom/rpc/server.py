@@ -116,9 +116,7 @@ class Server:
         self._stopping = stopping
         self._health = _Health(stopping)
         self._names = [service.name for service in services]
-        self._server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(service.name, service.handlers()) for service in services]
-        )
+        self._server.add_generic_rpc_handlers([_Methods(services)])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         listed = [*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(listed, self._server, _Pools())
@@ -159,6 +157,18 @@ class Server:
     async def stop(self) -> None:
         """Cancel whatever calls are left."""
         await self._server.stop(None)
+
+
+class _Methods(grpc.GenericRpcHandler):
+    """Those of all our services in one table, since gRPC asks each table in turn on every call."""
+
+    def __init__(self, services: Sequence[Service]) -> None:
+        self._handlers = {
+            f"/{each.name}/{name}": handler for each in services for name, handler in each.handlers().items()
+        }
+
+    def service(self, details: grpc.HandlerCallDetails) -> grpc.RpcMethodHandler | None:
+        return self._handlers.get(details.method)
 
 
 class _Health(health.aio.HealthServicer):
