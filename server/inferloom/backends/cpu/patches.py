@@ -47,7 +47,7 @@ class Cut(NamedTuple):
         """How many cover one side. Those of a dilated window interleave."""
         return side if self.m == 1 else sizes.ceiling_divide(side, self.m * dilation) * dilation
 
-    @property
+    @functools.cache  # noqa: B019
     def matrices(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """B', G and A', by the Toom-Cook construction."""
         if self.span == 1:
@@ -120,7 +120,7 @@ def transformed_filters(filters: np.ndarray, patch: Patch, channels: int) -> np.
     pieces, taps = math.prod(cut.pieces for cut in patch), math.prod(cut.r for cut in patch)
     by_channel = np.zeros((channels, pieces * taps, filters.shape[-1]), np.result_type(filters, "f"))
     by_channel[:, : len(by_tap)] = by_tap.swapaxes(0, 1)
-    matrix = functools.reduce(np.kron, [cut.matrices[1] for cut in patch]).astype(np.float32)
+    matrix = functools.reduce(np.kron, [cut.matrices()[1] for cut in patch]).astype(np.float32)
     # A product for each channel is too small for BLAS to wake its threads, which would spin on the compilers' cores.
     points: np.ndarray = matrix @ by_channel.reshape(channels, pieces, taps, -1)
     return points.transpose(2, 1, 0, 3).reshape(1, len(matrix), pieces * channels, -1)

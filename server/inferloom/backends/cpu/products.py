@@ -103,6 +103,9 @@ class ProductGenerator(Blocked):
         for request, count, b, first, last in self._shared_blocks() if self._is_shared else self._own_blocks():
             if self._blocking.has_whole_rows:
                 self._multiply_small(request, count, b, first, last)
+            elif self._blocking.panels == 1:
+                for panel in self.code.range(first, last):
+                    self._multiply(request, count, b, panel, 1)
             else:
                 band = self.code.select(count > _CACHED_ROWS, self._blocking.panels, 1)
                 for panel in self.code.range(first, last, band):
@@ -158,7 +161,7 @@ class ProductGenerator(Blocked):
             for row in code.range(0, height):
                 self._store_row(self._recall(top + row), self._sums.at(row * step, scalar), first * width, used, 0)
 
-    def _multiply(self, request: Request, count: Value, b: Value, first: Value, panels: Value) -> None:
+    def _multiply(self, request: Request, count: Value, b: Value, first: Value, panels: Integer) -> None:
         code, tiles, width, step, slabs = self.code, self._tiles, self._width, self._step, self._blocking
         depth, columns, scalar = request.size(self._given.depth), request.size(self._columns), type_of(tiles.dtype)
         group: Integer = 0
@@ -177,7 +180,7 @@ class ProductGenerator(Blocked):
                 for top, height, ahead, pace in prefetching_tiles(tiles, count, vectors, taps, length, later, width):
                     sums = self._sums.at(0 if is_one_slab else top * step, scalar)
                     a = (self._pointers.at(top * self._taps + tap), self._taps, taps, group * depth + k, length)
-                    for panel in code.range(0, panels):
+                    for panel in range(panels) if isinstance(panels, int) else code.range(0, panels):
                         own_b, own_ahead = (self._moved(request, each, panel) for each in (slab, ahead))
                         c = (sums.at(panel * width, scalar), step, (tap + k > 0).to(I64))
                         operands = Operands(*a, own_b, width, *c, own_ahead, pace, is_last.to(I64))

@@ -86,7 +86,7 @@ class _Winograd(Blocked):
         return index if m == 1 else index // dilation * (m * dilation) + index % dilation
 
     def _begin_row(self, place: Place, slot: Value) -> None:
-        code, matrices = self.code, [cut.matrices[0] for cut in self._cuts.values()]
+        code, matrices = self.code, [cut.matrices()[0] for cut in self._cuts.values()]
         self._pointers.at(slot).store(patch := self._inputs.at(slot * self._input_step, F32))
         for piece in code.range(0, self._pieces):
             self._find_pixels(place, piece)
@@ -122,7 +122,7 @@ class _Winograd(Blocked):
         for column in code.range(0, used, self._tiles.lanes):
             start = self._sums.at(slot * self._sum_step + column, F32)
             sums = [start.at(point * width, F32).load(self._vector) for point in range(self._points)]
-            for number, value in enumerate(_transformed([cut.matrices[2] for cut in self._cuts.values()], sums)):
+            for number, value in enumerate(_transformed([cut.matrices()[2] for cut in self._cuts.values()], sums)):
                 self._results.at(column + number * width, F32).store(value if self._sum == F32 else value >> 2)
         corner, results = {axis: self._corner(place, axis) for axis in self._cuts}, code.variable(self._results)
         for steps in place.nest({axis: cut.m for axis, cut in self._cuts.items()}, unrolls=False):
@@ -162,8 +162,8 @@ def _multiplied(matrix: np.ndarray, values: Sequence[Value]) -> list[Value]:
 
 def _mirrored(matrix: np.ndarray) -> list[int]:
     """The rows that the next one repeats, but for the signs of its odd elements."""
-    signs = (-1) ** np.arange(matrix.shape[1])
-    return [row for row in range(1, len(matrix) - 2, 2) if np.allclose(matrix[row] * signs, matrix[row + 1])]
+    differences = np.abs(matrix[:-1] * (-1) ** np.arange(matrix.shape[1]) - matrix[1:]).max(1)
+    return [row for row in range(1, len(matrix) - 2, 2) if differences[row] < 1e-12]
 
 
 def _combination(factors: np.ndarray, values: Sequence[Value]) -> Value:
