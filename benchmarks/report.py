@@ -1,6 +1,7 @@
 """What a section hands back, and how its figures are written."""
 
-from collections.abc import Callable, Iterator
+import statistics
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from benchmarks.networks import CORE
@@ -22,3 +23,13 @@ class Section:
 
 def megabytes(count: int) -> str:
     return f"{count / 1e6:.0f} MB"
+
+
+def mean_row(rows: Sequence[Row], threads: int) -> Row:
+    """Of the speed-ups on so many threads."""
+    mean = statistics.geometric_mean(float(row["speed-up"]) for row in rows if row["threads"] == str(threads))
+    return dict.fromkeys(rows[0], "") | {
+        "workload": "geometric mean",
+        "threads": str(threads),
+        "speed-up": f"{mean:.2f}",
+    }

@@ -1,4 +1,4 @@
-"""For each of the networks that speed is not tuned on: some requests, and how an answer to one is judged."""
+"""For each of the networks beyond the main four: some requests, and how an answer to one is judged."""
 
 from collections.abc import Callable
 from functools import partial

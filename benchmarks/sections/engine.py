@@ -7,7 +7,7 @@ from functools import partial
 from benchmarks import inputs, networks
 from benchmarks.accuracy import require_close
 from benchmarks.peers import PEERS
-from benchmarks.report import Row, Section
+from benchmarks.report import Row, Section, mean_row
 from benchmarks.settings import Settings
 from benchmarks.timing import alternate, median_times, speed_up
 
@@ -21,12 +21,11 @@ WORKLOADS = {
 
 def measure(settings: Settings) -> Iterator[Row]:
     for threads in settings.threads:
-        speed_ups = []
+        rows = []
         for row in (row for name in settings.networks for row in _measure_network(settings, name, threads)):
-            speed_ups.append(float(row["speed-up"]))
+            rows.append(row)
             yield row
-        mean = f"{statistics.geometric_mean(speed_ups):.2f}"
-        yield dict.fromkeys(row, "") | {"workload": "geometric mean", "threads": str(threads), "speed-up": mean}
+        yield mean_row(rows, threads)
 
 
 def _measure_network(settings: Settings, name: str, threads: int) -> Iterator[Row]:

@@ -1,5 +1,6 @@
-"""The networks that speed is not tuned on, against ONNX Runtime."""
+"""Networks of other kinds and from other exporters, against the faster of ONNX Runtime and OpenVINO."""
 
+import statistics
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,17 +9,22 @@ from pathlib import Path
 
 from benchmarks import networks
 from benchmarks.isolated import in_new_process
-from benchmarks.peers import onnx_runtime
-from benchmarks.report import Row, Section
+from benchmarks.peers import PEERS
+from benchmarks.report import Row, Section, mean_row
 from benchmarks.settings import Settings
 from benchmarks.timing import alternate, median_times, seconds, speed_up
 from benchmarks.workloads import judge, workloads
 
 
 def measure(settings: Settings) -> Iterator[Row]:
+    rows = []
     for name in settings.networks:
         with tempfile.TemporaryDirectory() as cache_dir:
-            yield from _measure_network(replace(settings, cache_dir=Path(cache_dir)), name)
+            for row in _measure_network(replace(settings, cache_dir=Path(cache_dir)), name):
+                rows.append(row)
+                yield row
+    for threads in settings.threads if rows else ():
+        yield mean_row(rows, threads)
 
 
 def _measure_network(settings: Settings, name: str) -> Iterator[Row]:
@@ -26,7 +32,9 @@ def _measure_network(settings: Settings, name: str) -> Iterator[Row]:
     cold = in_new_process(_load, settings, name)
     for threads in settings.threads:
         network = settings.load(name, threads)
-        contestants = {"ONNX Runtime": onnx_runtime(networks.path(name), threads), "inferloom": network.run}
+        contestants = {peer: load(networks.path(name), threads) for peer, load in PEERS.items()} | {
+            "inferloom": network.run
+        }
         for size, feeds in workloads(name).items():
             error = check(feeds, network.run(feeds))
             times = alternate({who: partial(run, feeds) for who, run in contestants.items()}, settings.rounds)
@@ -36,7 +44,7 @@ def _measure_network(settings: Settings, name: str) -> Iterator[Row]:
                 "workload": f"{name} {size}",
                 "threads": str(threads),
                 **median_times(times),
-                **speed_up(times["ONNX Runtime"], times["inferloom"]),
+                **speed_up(min((times[peer] for peer in PEERS), key=statistics.median), times["inferloom"]),
                 "reference": f"{slow / sum(each.seconds for each in profile):.1%}",
                 "cold load": f"{cold:.1f} s",
                 "error": error,
@@ -49,7 +57,7 @@ def _load(settings: Settings, name: str) -> float:
 
 SECTION = Section(
     "Other kinds of network, and other exporters",
-    "Targets: a speed-up of 0.8, under 5% of the steps' time on the reference back end, and a cold load under 30 s.",
+    "Speed-up: the faster peer's median time divided by ours. Reference: the share of the steps' time in NumPy.",
     measure,
     networks.OTHERS,
 )

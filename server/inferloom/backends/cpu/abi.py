@@ -12,6 +12,7 @@ what else is in the batch, so results have the same bits at any thread count and
 """
 
 import enum
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -57,11 +58,12 @@ class Kernel:
 class Request:
     """One request's table, inside a kernel."""
 
-    def __init__(self, table: Value, row: Integer, arguments: Arguments) -> None:
+    def __init__(self, table: Value, row: Integer, arguments: Arguments, largest_literal: float) -> None:
         self.table, self._row, self._arguments = table, table.at(row), arguments
+        self._largest_literal = largest_literal
 
     def size(self, size: Size) -> Integer:
-        return size if isinstance(size, int) else self.word(size)
+        return size if isinstance(size, int) and size <= self._largest_literal else self.word(size)
 
     def word(self, argument: Size | Check) -> Value:
         return self._row.at(self._arguments.place(argument)).load(I64, unchanging=True)
@@ -72,6 +74,9 @@ class Request:
 
 class Generator:
     """A kernel being written."""
+
+    # Fixed sizes above this are arguments too, so that layers which differ only in those are compiled once.
+    largest_literal = math.inf
 
     def __init__(self, target: Target) -> None:
         self.target, self.module, self._arguments = target, Module(), Arguments(len(Row))
@@ -91,7 +96,7 @@ class Generator:
         return self._scratch.at(start // 8)
 
     def request(self, table: Value) -> Request:
-        return Request(table, self._row, self._arguments)
+        return Request(table, self._row, self._arguments, self.largest_literal)
 
     def any_request(self) -> Request:
         """For the arguments that are the same in all."""

@@ -170,7 +170,9 @@ class ProductGenerator(Blocked):
             group, within = first // request.size(self._group_panels), first % request.size(self._group_panels)
         used = code.minimum(columns - within * width, panels * width)
         vectors = divide_up(code.minimum(used, width), tiles.lanes)
-        is_one_slab = slabs.taps == self._taps and isinstance(depth, int) and depth <= slabs.depth
+        is_one_slab = (
+            slabs.taps == self._taps and isinstance(self._given.depth, int) and self._given.depth <= slabs.depth
+        )
         for tap in code.range(0, self._taps, slabs.taps):
             for k in code.range(0, code.maximum(depth, 1), slabs.depth):
                 taps, length = code.minimum(self._taps - tap, slabs.taps), code.minimum(depth - k, slabs.depth)

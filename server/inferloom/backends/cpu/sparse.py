@@ -35,7 +35,7 @@ from inferloom.graph import sizes
 # Below these, making the lists and ending them at unforeseen places costs more than skipping saves.
 _LEAST_CHANNELS, _FEWEST_COLUMNS = 48, 64
 # The lists of a block lie in a worker's own memory.
-_MOST_DEPTH = 2**14
+_MOST_DEPTH = 2**13
 # Its tiles read B too fast for the second-level cache, so a slab fits the first.
 _SLAB_BYTES, _BLOCK = 16 * 2**10, 240
 # Steps are listed eight at a time. For each mask of them, those that are set come first.
@@ -79,17 +79,17 @@ def suits_skipping(product: Product, target: Target) -> bool:
 
 
 class SparseGenerator(ProductGenerator):
+    largest_literal = 1
+
     def __init__(self, given: Multiplication, table: Address) -> None:
         self._channels, tiles = sizes.typical(given.depth), given.tiles
         most = _SLAB_BYTES // (tiles.widest * FLOAT32.itemsize)
         depth = evenly(divide_up(self._channels, _EIGHT), most // _EIGHT) * _EIGHT
         launch = replace(given.launch, name=f"{given.launch.name} (sparse)")
         super().__init__(given._replace(launch=launch), table, Blocking(_BLOCK, 1, 1, depth))
-        self._tap_slabs = divide_up(self._channels, depth)
-        slabs = self._taps * self._tap_slabs
-        self._lists = self.scratch(slabs * depth * self._block // tiles.rows + _EIGHT, _LISTS.dtype)
+        self._lists = self.scratch(_MOST_DEPTH * self._block // tiles.rows + _EIGHT, _LISTS.dtype)
         # Where a list starts and ends, by its slab and its tile's first row.
-        self._bounds = self.scratch(slabs * self._block * 2, INDEX)
+        self._bounds = self.scratch(self._taps * divide_up(self._channels, depth) * self._block * 2, INDEX)
 
     def _begin_block(self, count: Value) -> None:
         code, anyone, depth = self.code, self.any_request(), self._blocking.depth
@@ -98,9 +98,9 @@ class SparseGenerator(ProductGenerator):
             for top, height in row_tiles(self._tiles, count):
                 slots = (top + code.minimum(row, height - 1) for row in range(self._tiles.rows))
                 rows = [self._pointers.at(slot * self._taps + tap).load(POINTER) for slot in slots]
-                for k in code.range(0, self._channels, depth):
+                for k in code.range(0, channels := anyone.size(self._channels), depth):
                     (bounds := self._bounds_of(top, tap, k)).store(end.value)
-                    length = code.minimum(self._channels - k, depth)
+                    length = code.minimum(channels - k, depth)
                     for piece in Place(code, anyone, _EIGHT).vectors(-1, 0, length, self._channels):
                         step = piece.position[-1]
                         bits = (row.at(k + step, I32).load(I32.by(_EIGHT), piece.mask) for row in rows)
@@ -112,7 +112,7 @@ class SparseGenerator(ProductGenerator):
                     bounds.at(1).store(end.value)
 
     def _bounds_of(self, top: Value, tap: Integer, k: Integer) -> Value:
-        return self._bounds.at((top + (tap * self._tap_slabs + k // self._blocking.depth) * self._block) * 2)
+        return self._bounds.at((top + (k // self._blocking.depth * self._taps + tap) * self._block) * 2)
 
     def _call(self, request: Request, tile: Tile, vectors: Value, operands: Operands) -> None:
         code, bounds = self.code, self._bounds_of(tile.top, tile.tap, tile.k)
