@@ -258,6 +258,31 @@ def test_sparse_and_extreme_weights_are_not_paired(w):
     ]
 
 
+def with_weights(place, value):
+    w = W.copy()
+    w[place] = value
+    return w.astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    "w", [with_weights(np.s_[5, :96], 0), with_weights(np.s_[5, 0], 1e6), with_weights(np.s_[:400, 7], 0)]
+)
+def test_a_huge_input_or_weight_spares_the_results_that_do_not_depend_on_it(w):
+    x = X.astype(np.float32)
+    x[:, 5] = 1e9 if w[5, 7] == 0 else 1
+    y = on_cpu(PAIRING[0])(build("y = MatMul(x, w)", {"x": "float[m,768]"}, {"w": w})).run({"x": x})["y"]
+    assert_close({"y": y[:, 7].copy()}, {"y": np.float32(x.astype(float) @ w[:, 7])})
+
+
+@pytest.mark.parametrize(
+    ("body", "x", "w"), [("MatMul(x, w)", (100, 100), (100, 200)), ("Conv(x, w)", (2, 64, 99), (64, 64, 3))]
+)
+def test_sums_of_whole_numbers_are_exact(body, x, w):
+    feeds, weights = ({name: np.float32(RANDOM.integers(1, 10, shape))} for name, shape in (("x", x), ("w", w)))
+    model = build(f"p = {body}; y = Cast<to=7>(p)", {"x": f"float{list(x)}"}, weights)
+    assert np.array_equal(on_cpu(PAIRING[0])(model).run(feeds)["y"], reference(model).run(feeds)["y"])
+
+
 def whole_range(feeds):
     for name, array in feeds.items():
         if array.dtype.itemsize == 1:

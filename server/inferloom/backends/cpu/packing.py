@@ -22,6 +22,23 @@ def is_weights(view: View) -> bool:
     return view.buffer.constant is not None and view.is_static
 
 
+def sample(count: int) -> np.ndarray:
+    """Up to 64 places, spread by the golden ratio so that they follow no pattern of the weights."""
+    return np.unique((np.arange(64) * 0.6180339887 % 1 * count).astype(int))
+
+
+def is_finite(weights: np.ndarray) -> bool:
+    """Huge ones may count as infinite."""
+    with np.errstate(all="ignore"):
+        return bool(np.isfinite(weights.sum(dtype=np.float32)))
+
+
+def is_whole(weights: np.ndarray) -> bool:
+    """Whether they seem to be whole numbers or simple fractions, whose plain sums are exact."""
+    with np.errstate(all="ignore"):
+        return not np.any(weights.flat[sample(weights.size)] * 256 % 1)
+
+
 def key_of(view: View) -> Hashable:
     return view.buffer.key or view.buffer, view.shape, view.strides, view.offset
 

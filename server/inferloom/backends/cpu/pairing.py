@@ -8,7 +8,8 @@ two steps in every three or four this way and the others in the usual way, which
 Sums such as a0 + b1 lose nothing only if both sides are of one size. So every row and column of B is scaled to a root
 mean square of 1, A takes the inverse along the depth, and then every row of A is scaled likewise, into a worker's own
 memory. The error of a result is then a small multiple of the usual one for dense weights. It does not vanish where a
-weight is zero, so sparse weights are multiplied in the usual way. An infinity in a row of A gives NaN.
+weight is zero, so sparse weights are multiplied in the usual way, like whole numbers.
+An infinity in a row of A gives NaN.
 """
 
 import math
@@ -25,7 +26,7 @@ from inferloom.backends.cpu.elements import Place
 from inferloom.backends.cpu.functions import across
 from inferloom.backends.cpu.memory import Weights
 from inferloom.backends.cpu.microkernels import Method
-from inferloom.backends.cpu.packing import is_weights, key_of, packed_weights
+from inferloom.backends.cpu.packing import is_weights, is_whole, key_of, packed_weights, sample
 from inferloom.backends.cpu.products import Blocking, ProductGenerator
 from inferloom.backends.cpu.target import Target
 from inferloom.backends.cpu.tiles import Tiles
@@ -39,8 +40,8 @@ from inferloom.graph import sizes
 _LEAST_DEPTH, _FEWEST_COLUMNS, _FEWEST_ROWS = 96, 192, 12
 # A block of scaled rows lies in a worker's own memory, and must hold a few tiles.
 _MOST_ROWS, _BLOCK_ELEMENTS, _MOST_DEPTH = 150, 3 * 2**18, 2**14
-# Weights are dense if no more than this share of them, once scaled, is smaller than `_SMALL`.
-_MOST_SMALL, _SMALL = 0.1, 0.01
+# Weights are dense if, once scaled, no more than this share of any row or column is smaller than `_SMALL`.
+_MOST_SMALL, _SMALL = 0.3, 0.01
 # Scales stay far from where their squares would leave the range of float32.
 _TAMEST = 1e-12
 # So many vectors are summed abreast, since each addition waits for the last.
@@ -63,14 +64,14 @@ def paired_kernel(
         or not _LEAST_DEPTH <= depth <= _MOST_DEPTH
         or columns < _FEWEST_COLUMNS
         or (isinstance(count, int) and count < _FEWEST_ROWS)
-        or not _is_dense(b.array()[0])
+        or is_whole(b.array())
     ):
         return None
 
     tiles = Tiles(target, FLOAT32, Method.PAIRED)
     padded, key, room = depth + -depth % tiles.stretch, (key_of(b), tiles, "factors"), depth + _ABREAST * tiles.lanes
     by_depth = weights.get(key, [room], FLOAT32, lambda array: _measure(b.array()[0], tiles, array[:depth]))
-    if not _TAMEST < np.abs(by_depth).max() < 1 / _TAMEST:
+    if not (_TAMEST < np.abs(by_depth).max() < 1 / _TAMEST and _is_dense(b.array()[0], by_depth[:depth])):
         return None
     panels = packed_weights(
         weights, product, tiles, padded + 2, lambda: _balanced(b.array()[0], by_depth[:depth], tiles, padded)
@@ -80,15 +81,19 @@ def paired_kernel(
     return _Paired(given, table(tiles), product.taps, Address(View.of(by_depth, key).buffer)).write()
 
 
-def _is_dense(b: np.ndarray) -> bool:
-    """Judged on a sample of rows, since it only has to tell trained matrices from structured or pruned ones."""
-    depth = math.prod(b.shape[:-1])
-    sample = np.abs(b[np.unravel_index(np.arange(0, depth, max(1, depth // 48) | 1), b.shape[:-1])])
-    with np.errstate(all="ignore"):
-        for axis in (1, 0):
-            means = sample.mean(axis, keepdims=True)
-            sample = np.compress(means.ravel() != 0, sample / means, 1 - axis)
-        return bool(sample.size and (sample < _SMALL).mean() <= _MOST_SMALL)
+def _is_dense(b: np.ndarray, by_depth: np.ndarray) -> bool:
+    """This tells trained matrices from structured or pruned ones. Rows and columns of zeros do no harm."""
+    rows, columns = sample(len(by_depth)), sample(b.shape[-1])
+    some_rows = np.abs(b[np.unravel_index(rows, b.shape[:-1])] * _inverse(by_depth[rows])[:, None])
+    by_column = _inverse(np.sqrt(np.mean(some_rows**2, 0)))
+    some_columns = np.abs(b[..., columns].reshape(len(by_depth), -1) * _inverse(by_depth)[:, None])
+
+    def small_share(part: np.ndarray, depth_factors: np.ndarray, column_factors: np.ndarray, axis: int) -> float:
+        is_small = (part * column_factors < _SMALL)[depth_factors != 0][:, column_factors != 0]
+        return float(is_small.mean(axis).max()) if is_small.size else 1
+
+    in_a_column = small_share(some_rows, by_depth[rows], by_column, 0)
+    return max(in_a_column, small_share(some_columns, by_depth, by_column[columns], 1)) <= _MOST_SMALL
 
 
 def _measure(b: np.ndarray, tiles: Tiles, factors: np.ndarray) -> None:

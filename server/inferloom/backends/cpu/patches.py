@@ -12,14 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.polynomial import polynomial
 
-from inferloom.backends.cpu.packing import is_weights
+from inferloom.backends.cpu.packing import is_finite, is_weights, is_whole
 from inferloom.backends.lowering.launches import Product
 from inferloom.backends.lowering.terms import FLOAT32
 from inferloom.graph import sizes
 from inferloom.ops.windows import Slide
 
 # Where the polynomials are evaluated, besides at infinity. The five give a third of the error of 0, 1, -1, 2, -2.
-_POINTS = {4: (0, 1, -1), 6: (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2), 8: (0, 1 / 2, -1 / 2, 1, -1, 2, -2)}
+# Seven would save more, and give a speech network four times the error.
+_POINTS = {4: (0, 1, -1), 6: (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)}
 # Transformed filters are larger, so their elements are bounded: by whether they are over twice as many.
 _MOST_ELEMENTS = {False: 16 * 2**19, True: 36 * 2**17}
 # A block of transformed patches lies in a worker's own memory.
@@ -70,7 +71,7 @@ def float_patch(product: Product) -> Patch | None:
     if product.image is None or not is_weights(product.b) or not product.b.dtype == product.a.buffer.dtype == FLOAT32:
         return None
     best = _fastest(product, list(_candidates(product.image[1])))
-    return best if best is None or np.isfinite(product.b.array().sum(dtype=np.float32)) else None
+    return best if best and is_finite(b := product.b.array()) and not is_whole(b) else None
 
 
 def suits_integers(product: Product, filters: np.ndarray) -> bool:
@@ -82,10 +83,9 @@ def suits_integers(product: Product, filters: np.ndarray) -> bool:
 
 
 def _candidates(window: Sequence[Slide]) -> Iterator[Patch]:
-    """The error grows with the span, and along each axis that has one. So two axes get shorter spans than one."""
     taps = [each.taps for each in window if each.taps > 1]
     if len(taps) == 1:
-        cuts = [Cut(span + 1 - r, r, -(-taps[0] // r)) for span in (6, 8) for r in range(2, min(taps[0] + 1, span))]
+        cuts = [Cut(7 - r, r, -(-taps[0] // r)) for r in (2, 3, 4, 5) if r <= taps[0]]
     else:
         cuts = [Cut(span + 1 - r, r) for span in (4, 6) for r in (3, 5) if taps == [r, r] and r < span]
     for cut in cuts:

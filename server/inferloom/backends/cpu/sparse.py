@@ -22,7 +22,7 @@ from inferloom.backends.cpu.blocks import Multiplication
 from inferloom.backends.cpu.builder import BYTE, I32, I64, POINTER, Integer, Value, divide_up
 from inferloom.backends.cpu.elements import Place
 from inferloom.backends.cpu.microkernels import STEP, Operands
-from inferloom.backends.cpu.packing import is_weights
+from inferloom.backends.cpu.packing import is_finite, is_weights
 from inferloom.backends.cpu.products import Blocking, ProductGenerator, Tile, evenly
 from inferloom.backends.cpu.target import Target
 from inferloom.backends.cpu.tiles import row_tiles
@@ -74,7 +74,7 @@ def suits_skipping(product: Product, target: Target) -> bool:
         and b.shape[-1] >= _FEWEST_COLUMNS
         and math.prod(b.shape[1:-1]) <= _MOST_DEPTH
         # Zero times an infinite weight is NaN.
-        and bool(np.isfinite(b.array().sum(dtype=np.float32)))
+        and is_finite(b.array())
     )
 
 
