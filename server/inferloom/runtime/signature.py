@@ -66,11 +66,11 @@ class Signature:
     def is_converted(self, feeds: Mapping[str, Any]) -> bool:
         """If so, `convert` would leave every one as it is. This is several times faster than asking it."""
         for name, value in feeds.items():
-            if type(value) is not np.ndarray or (dtype := value.dtype) is not self._types.get(name):
+            if type(value) is not np.ndarray or value.dtype is not self._types.get(name):
                 return False
             if not (flags := value.flags).c_contiguous or not flags.aligned:
                 return False
-            if dtype.hasobject and {*map(type, value.flat)} != {str}:
+            if value.dtype.hasobject and {*map(type, value.flat)} != {str}:
                 return False
         return True
 

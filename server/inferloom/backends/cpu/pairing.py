@@ -8,8 +8,8 @@ two steps in every three or four this way and the others in the usual way, which
 Sums such as a0 + b1 lose nothing only if both sides are of one size. So every row and column of B is scaled to a root
 mean square of 1, A takes the inverse along the depth, and then every row of A is scaled likewise, into a worker's own
 memory. The error of a result is then a small multiple of the usual one for dense weights. It does not vanish where a
-weight is zero, so sparse weights are multiplied in the usual way, like whole numbers.
-An infinity in a row of A gives NaN.
+weight is zero, so sparse weights are multiplied in the usual way, and so are whole numbers. An infinity in a row of A
+gives NaN.
 """
 
 import math

@@ -80,6 +80,8 @@ class Context:
     """A stream, an arena, and a pinned mirror of the arena's first buffers. One run uses it at a time."""
 
     _staging: np.ndarray
+    # The layout whose tables the mirror still holds, and the arena's address in them.
+    tables: tuple[object, int]
 
     def __init__(self, device: Device, replica: int) -> None:
         self.device, self.replica = device, replica
@@ -118,8 +120,7 @@ class Context:
         self._staging = np.empty(0, np.uint8)
         # The form of the last batch, and its transfers in and out, which the next one often has too.
         self.transfers: tuple[object, Transfer, Transfer] | None = None
-        # The layout whose tables the mirror still holds, and the arena's address in them.
-        self.tables: tuple[object, int] = None, 0
+        self.tables = None, 0
 
     def _is_kept(self, size: int) -> bool:
         return size <= self.device.total_bytes * _KEPT_SHARE
