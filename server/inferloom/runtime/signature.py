@@ -46,7 +46,7 @@ class Signature:
                 raise UnsupportedError(f"{value.name!r} is a {value.type}; inputs and outputs must be tensors")
         values = sorted(graph.inputs, key=lambda value: value.is_initializer())
         self.inputs = {name_of(value): known for value, known in zip(values, declared(values), strict=True)}
-        self._types = {name: known.dtype for name, known in self.inputs.items()}
+        self._types: dict[str, Any] = {name: known.dtype for name, known in self.inputs.items()}
         self.optional = frozenset(name_of(value) for value in values if value.is_initializer())
         self.outputs = tuple(dict.fromkeys(name_of(value) for value in graph.outputs))
         inner = [*graph.initializers.values(), *(value for node in graph for value in node.outputs if value.name)]
@@ -70,7 +70,7 @@ class Signature:
                 return False
             if not (flags := value.flags).c_contiguous or not flags.aligned:
                 return False
-            if value.dtype.hasobject and {*map(type, value.flat)} != {str}:
+            if self._types[name].hasobject and {*map(type, value.flat)} != {str}:
                 return False
         return True
 

@@ -164,11 +164,8 @@ class CudaStage(CompiledStage):
         arena, mirror = context.reserve(offsets[-1], offsets[first_slot])
         arena.divide(offsets[:-1], sizes, 1)
         batch = mirror[: sizes[0]].view(np.int64)
-        tables, (last_layout, last_address), context.tables = (
-            batch[1:].reshape(count, self._words),
-            context.tables,
-            (None, 0),
-        )
+        tables, (last_layout, last_address) = batch[1:].reshape(count, self._words), context.tables
+        context.tables = None, 0
         if layout is not last_layout or arena.address != last_address:
             batch[0] = count
             np.add(relative, moves * arena.address + self._weight_addresses[context.replica], tables)
