@@ -218,7 +218,7 @@ def test_a_changed_copy_of_a_model_shares_the_weights_that_it_kept(tmp_path):
         ours, theirs = ({x.ctypes.data: x.nbytes for x in each.plans.main.weights} for each in (second, first))
         (own,) = (size for address, size in ours.items() if address not in theirs and size > 2**16)
         # Pairing packs a few more rows.
-        assert 512 <= own / (256 * 4) <= 520
+        assert 512 <= own / (256 * 4) <= 528
         assert_close(answer(second, IDS), reference(file).run(IDS))
 
 

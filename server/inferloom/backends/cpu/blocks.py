@@ -75,13 +75,6 @@ class Blocked(Generator):
             record.at(number).store(word)
         self._begin_row(place, slot)
 
-    def _address_of(self, tap: Place) -> Value:
-        """Of the channels of A that one tap reads."""
-        address, guard = tap.address(self._product.a), self._product.a.guard
-        if guard is None:
-            return address
-        return self.code.select(tap.value(guard), address, tap.request.pointer(self._given.padding))
-
     def _recall(self, slot: Value) -> Place:
         record = self._records.at(slot * (1 + len(self._rows)))
         position = {axis: record.at(1 + number).load() for number, axis in enumerate(self._rows)}

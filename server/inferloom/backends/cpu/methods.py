@@ -16,7 +16,7 @@ from inferloom.backends.cpu.loops import loop_kernel
 from inferloom.backends.cpu.memory import Weights
 from inferloom.backends.cpu.microkernels import WORD, Method
 from inferloom.backends.cpu.packing import in_words, is_weights, key_of, packed_weights, packing_launch
-from inferloom.backends.cpu.pairing import paired_kernel
+from inferloom.backends.cpu.pairing import paired
 from inferloom.backends.cpu.patches import (
     INTEGER_PATCH,
     Patch,
@@ -59,8 +59,9 @@ def product_kernels(
     elif is_rectified and suits_skipping(product, target):
         given = choice.plain(product, Tiles(target, FLOAT32, Method.SPARSE))
         yield SparseGenerator(given, table(given.tiles)).write()
-    elif kernel := paired_kernel(launch, target, weights, table, choice.zeros(FLOAT32)):
-        yield kernel
+    elif pairing := paired(launch, product, target, weights):
+        yield pairing[0]
+        yield ProductGenerator(pairing[1], table(pairing[1].tiles)).write()
     else:
         given = choice.of_floats() if product.zero_points is None else choice.of_integers(*product.zero_points)
         yield from choice.kernels_before()

@@ -6,7 +6,7 @@
                     |  step         |
                     +---------------+
     A: pointers     +---------------+
-    row 0 ------->  | accumulators  |  up to 3, 5, 6 or 8; see tiles.py
+    row 0 ------->  | accumulators  |  up to 3, 6 or 8; see tiles.py
     row 5 ------->  +---------------+
 
 A is read where it lies, through one pointer per row and tap, so rows may come from any request and a convolution needs
@@ -38,7 +38,7 @@ _MULTIPLY_INT16 = {512: "avx512.pmaddw.d.512", 256: "avx2.pmadd.wd", 128: "sse2.
 
 class Method(enum.Enum):
     PLAIN = enum.auto()
-    # In every few steps of the depth, two take one multiplication; see pairing.py.
+    # Three steps of the depth for two multiplications; see pairing.py.
     PAIRED = enum.auto()
     # Only the steps in a list; see sparse.py.
     SPARSE = enum.auto()
@@ -66,8 +66,6 @@ class Operands(NamedTuple):
     # Memory that will be needed soon, and by how many bytes to advance through it at each prefetch.
     ahead: Value
     ahead_step: Integer
-    # Whether this is the end of the depth. A paired tile then corrects its sums by what follows in A and B.
-    is_last: Integer = 1
     # For a sparse tile: a list of `depth` steps to take, of one tap. With none, it takes them all.
     steps: Value | None = None
 
@@ -85,7 +83,7 @@ class _Tile:
         self._sum = type_of(tiles.dtype).by(tiles.lanes)
         self._factor = I32 if tiles.storage == WORD else type_of(tiles.dtype)
         self._totals = {(r, v): code.variable(0, self._sum) for r in range(rows) for v in range(vectors)}
-        self._b_step = tiles.widest if tiles.has_whole_panels else self._given.b_step
+        self._b_step = tiles.widest if tiles.method is Method.SPARSE else self._given.b_step
         self._b, self._ahead = code.variable(self._given.b), code.variable(self._given.ahead)
 
     def write(self) -> None:
@@ -129,7 +127,7 @@ class _Tile:
         loaded = (row.at(v * stored.lanes, stored).load(stored) for v in range(self._vectors))
         return [unpacked(bits, storage).to(self._factor) for bits in loaded]
 
-    def _element(self, row: Value, k: Integer) -> Value:
+    def _element(self, row: Value, k: Value) -> Value:
         return row.at(k, self._factor).load(self._factor).splat(self._tiles.lanes)
 
     def _step(self, a: list[Value], k: Value) -> None:
@@ -157,37 +155,21 @@ class _Tile:
 
 
 class _PairedTile(_Tile):
-    """It has one tap. A row of A ends with its scale and its sums of pairs, and so does a column of B."""
-
     def _multiply(self) -> None:
-        code, period, a = self._code, self._tiles.period, self._rows_of(0)
-        for k in code.range(0, self._given.depth, 2 * period):
+        a = self._rows_of(0)
+        for k in self._code.range(0, self._given.depth, self._tiles.stretch):
             for piece in range(2):
                 self._prefetch(piece, 2)
-                for step in range(0, period - 1, 2):
-                    self._two_steps(a, k + (piece * period + step), [each == step for each in self._tiles.pair_starts])
-                if period % 2:
-                    self._step(a, k + (piece * period + period - 1))
-        with code.when(code.value(self._given.is_last) > 0):
-            self._correct([row.at(self._given.depth, self._factor) for row in a])
+                self._pair(a, k + 3 * piece)
+                self._step(a, k + (3 * piece + 2))
 
-    def _two_steps(self, a: list[Value], k: Value, is_paired: list[bool]) -> None:
+    def _pair(self, a: list[Value], k: Value) -> None:
         first, second = self._next_row(), self._next_row()
-        multiply_add = _multiply_add_in_place if self._tiles.is_staggered else self._code.multiply_add
         for r, row in enumerate(a):
             x, y = self._element(row, k), self._element(row, k + 1)
-            for v in sorted(range(self._vectors), key=is_paired.__getitem__):
+            for v in range(self._vectors):
                 total = self._totals[r, v]
-                if is_paired[v]:
-                    total.value = multiply_add(x + second[v], y + first[v], total.value)
-                else:
-                    total.value = multiply_add(y, second[v], multiply_add(x, first[v], total.value))
-
-    def _correct(self, ends: list[Value]) -> None:
-        scales, pairs = self._next_row(), self._next_row()
-        for (r, v), total in self._totals.items():
-            sums = total.value - self._element(ends[r], 1 + v) - pairs[v]
-            total.value = sums * scales[v] * self._element(ends[r], 0)
+                total.value = self._code.multiply_add(x + second[v], y + first[v], total.value)
 
 
 class _SparseTile(_Tile):

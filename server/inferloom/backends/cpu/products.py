@@ -134,9 +134,13 @@ class ProductGenerator(Blocked):
                 yield request, count, Place(code, request, 1).located(start, self._rows).address(self._b), first, last
 
     def _begin_row(self, place: Place, slot: Value) -> None:
-        pointer = self.code.variable(self._pointers.at(slot * self._taps))
+        code, a = self.code, self._product.a
+        pointer = code.variable(self._pointers.at(slot * self._taps))
         for tap in place.nest(self._product.taps):
-            pointer.value.store(self._address_of(tap))
+            address = tap.address(a)
+            if a.guard:
+                address = code.select(tap.value(a.guard), address, place.request.pointer(self._given.padding))
+            pointer.value.store(address)
             pointer.value = pointer.value.at(1)
 
     def _moved(self, request: Request, b: Value, panels: Integer) -> Value:
@@ -185,7 +189,7 @@ class ProductGenerator(Blocked):
                     for panel in range(panels) if isinstance(panels, int) else code.range(0, panels):
                         own_b, own_ahead = (self._moved(request, each, panel) for each in (slab, ahead))
                         c = (sums.at(panel * width, scalar), step, (tap + k > 0).to(I64))
-                        operands = Operands(*a, own_b, width, *c, own_ahead, pace, is_last.to(I64))
+                        operands = Operands(*a, own_b, width, *c, own_ahead, pace)
                         own_vectors = divide_up(code.minimum(used - panel * width, width), tiles.lanes)
                         self._call(request, Tile(top, height, tap, k), own_vectors, operands)
                     with code.when(is_last):

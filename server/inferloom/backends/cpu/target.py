@@ -19,7 +19,7 @@ class Target:
     has_half: bool = True
     cpu: str = "generic"
     features: str = ""
-    # Whether its vector adders work at full speed beside its multipliers.
+    # Whether its vector adders work at full speed beside its multipliers. Zen 3's add only a fifth, which does not pay.
     pairs: bool = False
     # Whether products skip the zeros that a ReLU leaves. There are tiles for that with AVX2 alone.
     skips_zeros: bool = False
@@ -83,7 +83,7 @@ def host() -> Target | None:
         target,
         cpu=cpu,
         features=features.flatten(),
-        pairs=(cpu, target.vector_bits) in (("znver3", 256), ("znver5", 512)),
+        pairs=is_widest and cpu == "znver5",
         skips_zeros=target.name == "AVX2",
         wants_tall_tiles=is_widest and not cpu.startswith("znver"),
         throttles=is_widest and cpu in ("skylake-avx512", "cascadelake"),

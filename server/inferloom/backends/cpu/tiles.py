@@ -32,7 +32,7 @@ class Tiles(NamedTuple):
     def rows(self) -> int:
         if self.method is Method.SPARSE:
             return _SPARSE_TILE[0]
-        return 8 if self.is_tall else 5 if self.is_staggered else 6
+        return 8 if self.is_tall else 6
 
     @property
     def dtype(self) -> np.dtype:
@@ -50,44 +50,24 @@ class Tiles(NamedTuple):
         if self.method is Method.SPARSE:
             return self.lanes * _SPARSE_TILE[1]
         # Pairing holds two rows of B at once.
-        is_narrow = self.is_tall or (self.method is Method.PAIRED and not self.is_staggered)
-        return self.lanes * (self.target.tile_vectors - is_narrow)
-
-    @property
-    def is_staggered(self) -> bool:
-        """With 16 registers, two vectors take turns at pairing, so that its sums can overwrite the elements of A."""
-        return self.method is Method.PAIRED and self.target.name == "AVX2"
-
-    @property
-    def has_whole_panels(self) -> bool:
-        """These tiles have no instruction to spare for a step through B that is not always the same."""
-        return self.is_staggered or self.method is Method.SPARSE
-
-    @property
-    def period(self) -> int:
-        """The steps that hold one pair."""
-        return 4 if self.is_staggered else 3
-
-    @property
-    def pair_starts(self) -> list[int]:
-        """For each vector, the step of a period at which its pair starts."""
-        return [2 * vector * self.is_staggered for vector in range(self.widest // self.lanes)]
+        return self.lanes * (self.target.tile_vectors - (self.is_tall or self.method is Method.PAIRED))
 
     @property
     def stretch(self) -> int:
         """The steps in one turn of the loop. With pairing, every depth must be a multiple of it."""
-        return 2 * self.period if self.method is Method.PAIRED else 4
+        return 6 if self.method is Method.PAIRED else 4
 
     def panel_width(self, columns: int) -> int:
         """The narrowest whole number of vectors that covers `columns` with the fewest panels."""
-        if self.has_whole_panels:
+        # A sparse tile has no instruction to spare for a step through B that is not always the same.
+        if self.method is Method.SPARSE:
             return self.widest
         return divide_up(divide_up(max(columns, 1), divide_up(max(columns, 1), self.widest)), self.lanes) * self.lanes
 
     def turn_prefetches(self, vectors: Any) -> Any:
-        """Enough for two tiles to fetch as much of B as one of them reads, or more that have no time for so many."""
+        """Enough for two tiles to fetch as much of B as one of them reads, or for eight sparse ones, which are low."""
         turn_bytes = vectors * (self.lanes * self.storage.itemsize * self.stretch)
-        return divide_up(turn_bytes, {Method.SPARSE: 8}.get(self.method, 4 if self.is_staggered else 2) * LINE_BYTES)
+        return divide_up(turn_bytes, (8 if self.method is Method.SPARSE else 2) * LINE_BYTES)
 
     def prefetches(self, vectors: Integer, depth: Integer) -> Any:
         return depth // self.stretch * self.turn_prefetches(vectors)
