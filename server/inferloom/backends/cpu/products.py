@@ -24,7 +24,7 @@ from inferloom.backends.cpu.blocks import Blocked, Multiplication
 from inferloom.backends.cpu.builder import BYTE, I64, Integer, Value, divide_up
 from inferloom.backends.cpu.elements import Place
 from inferloom.backends.cpu.functions import stored_type, type_of
-from inferloom.backends.cpu.microkernels import LINE_BYTES, Operands
+from inferloom.backends.cpu.microkernels import LINE_BYTES, WORD, Operands
 from inferloom.backends.cpu.tiles import prefetching_tiles, row_tiles
 from inferloom.backends.lowering.binding import Address
 from inferloom.backends.lowering.launches import Product
@@ -37,6 +37,7 @@ _SLAB_DEPTH, _TALL_BLOCK = {False: 768, True: 384}, {False: 240, True: 104}
 _LOW_BLOCK, _SMALL_WEIGHTS = 48, 2**16
 _LONGEST_WHOLE_ROW = 2048
 # Rows beyond so many leave the cache before the next panel, so each is used for at least so many columns at a time.
+# Rows of words are short enough to stay.
 _CACHED_ROWS, _BAND_COLUMNS = 64, 48
 # With fewer rows than this, the time goes to reading the weights.
 _FEWEST_ROWS = 8
@@ -67,7 +68,7 @@ class Blocking(NamedTuple):
         is_whole = is_small and isinstance(weights, int) and weights > 0 and groups == 1
         if is_whole and sizes.typical(panels * width) <= _LONGEST_WHOLE_ROW:
             return Blocking(rows, sizes.typical(panels), taps, slab_depth, True)
-        band = max(_BAND_COLUMNS // sizes.typical(width), 1) if groups == 1 else 1
+        band = max(_BAND_COLUMNS // sizes.typical(width), 1) if groups == 1 and tiles.storage != WORD else 1
         return Blocking(rows, band, slab_taps, slab_depth)
 
 
