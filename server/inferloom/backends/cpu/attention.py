@@ -21,7 +21,7 @@ from typing import Any
 from inferloom.backends.cpu.abi import Generator, Kernel, Request
 from inferloom.backends.cpu.builder import BYTE, F32, I64, Value, divide_up
 from inferloom.backends.cpu.elements import Place
-from inferloom.backends.cpu.functions import exp2_of_negative, stored_type, unpacked
+from inferloom.backends.cpu.functions import exp_of_negative, stored_type, unpacked
 from inferloom.backends.cpu.microkernels import LINE_BYTES, WORD, Method, Operands
 from inferloom.backends.cpu.target import Target
 from inferloom.backends.cpu.tiles import Tiles, row_tiles
@@ -218,13 +218,13 @@ class _Attention(Generator):
             self._largest.at(row + part, F32).store(largest)
             # While every key so far is masked, all the weights are 0.
             self._bases.at(part, F32).store(base := code.select(largest.equals(-math.inf), 0.0, largest))
-            self._factors.at(part, F32).store(_exp(before - base))
+            self._factors.at(part, F32).store(exp_of_negative(before - base))
 
         for each in code.range(0, height):
             base, weights = self._bases.at(each, F32).load(F32), code.variable(0, vector)
             for key in code.range(0, length, lanes):
                 home = self._scores.at(each * _SCORE_STEP + key, F32)
-                home.store(weight := _exp(home.load(vector) - base))
+                home.store(weight := exp_of_negative(home.load(vector) - base))
                 weights.value += weight
             self._partial.at(each * lanes, F32).store(weights.value)
             with code.when(first_key > 0):
@@ -266,10 +266,6 @@ def _row(place: Place, access: Load) -> Value:
     """A shift finds a key in its page."""
     shift = 0 if access.shift is None else place.value(access.shift)
     return place.address(access).at(shift, stored_type(access.buffer.dtype))
-
-
-def _exp(x: Value) -> Value:
-    return exp2_of_negative(x * math.log2(math.e))
 
 
 def _transposed(rows: list[Value]) -> list[Value]:

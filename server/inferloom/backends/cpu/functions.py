@@ -17,12 +17,14 @@ from inferloom.backends.cpu.builder import BYTE, F32, F64, I32, Type, Value
 _EXP = (0.499999935, 0.166665207, 0.0416683873, 0.00836870986, 0.00138146155)
 # (2^r - 1) / r for |r| <= 1/2.
 _EXP2 = (0.693146978, 0.240222421, 0.0555073374, 0.0096715128, 0.00132647276)
-# (log2 Q(t) + 1) / t for 0 <= t <= 6, where Q is the upper tail of the normal distribution.
-_TAIL = (
-    *(-1.1511062, -0.459197685, -0.052530093, 0.00710785589, -0.000159021682),
-    *(-0.000188136346, 4.51431366e-05, -4.73871965e-06, 1.97668668e-07),
+# sqrt(Q(t)) / (end - t) as a ratio, where Q is the upper tail of the normal distribution. Its two polynomials are
+# computed abreast, which takes half the time of one long chain through an exponential.
+_TAIL_OVER = (0.10878566, -0.0495316465, 0.00770183161, -0.000406913698)
+_TAIL_UNDER = (
+    *(1.0, -0.210217508, 0.13655602, -0.0116170316),
+    *(0.00340017421, 0.00090189484, -0.000148724468, 4.27289751e-05),
 )
-_TAIL_END = 6.0
+_TAIL_END = 6.5
 # erf(x) / x for |x| <= 1, and tanh(x) / x for |x| <= 0.6, in powers of x^2.
 _ERF = (1.12837917, -0.376126271, 0.112836002, -0.0268544447, 0.00518953549, -0.000802084246, 7.88912313e-05)
 _TANH = (1.0, -0.333332851, 0.133317295, -0.0537718475, 0.0207635884, -0.00586321965)
@@ -75,16 +77,12 @@ def across(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
     return combine(x.lane(0), x.lane(1)) if half else x
 
 
-def exp2_of_negative(x: Value) -> Value:
-    """2^x for x <= 0. It gives 0 rather than the subnormal numbers that slow down whatever multiplies by them."""
-    return x.function.select(x < -100.0, 0.0, _exp2(x))
-
-
-def _exp2(x: Value) -> Value:
-    """For -126 <= x <= 127."""
-    shifted = x + _ROUNDER
-    rest = x - (shifted - _ROUNDER)
-    return _polynomial(rest, (1.0, *_EXP2)) * _power_of_two(shifted.viewed(I32))
+def exp_of_negative(x: Value) -> Value:
+    """e^x for x <= 0. It gives 0 rather than the subnormal numbers that slow down whatever multiplies by them."""
+    code, rounder = x.function, _ROUNDER + 127
+    biased = code.multiply_add(x, 1 / math.log(2), rounder)
+    rest = code.multiply_add(x, 1 / math.log(2), rounder - biased)
+    return code.select(x < -69.0, 0.0, _polynomial(rest, (1.0, *_EXP2)) * (biased.viewed(I32) << 23).viewed(F32))
 
 
 def _power_of_two(exponent: Value) -> Value:
@@ -128,8 +126,9 @@ def _sigmoid(x: Value) -> Value:
 
 
 def _tail(t: Value) -> Value:
-    """The chance that a normal variable exceeds t >= 0."""
-    return t.function.select(t >= _TAIL_END, 0.0, _exp2(_polynomial(t.function.minimum(t, _TAIL_END), (-1.0, *_TAIL))))
+    """The chance that a normal variable exceeds t, for t from 0 to the end, where it is 0."""
+    root = _polynomial(t, _TAIL_OVER) * (_TAIL_END - t) / _polynomial(t, _TAIL_UNDER)
+    return root * root
 
 
 def _gelu(x: Value) -> Value:
@@ -142,7 +141,7 @@ def _gelu(x: Value) -> Value:
 
 def _erf(x: Value) -> Value:
     size = _absolute(x)
-    far = x.function.intrinsic("copysign", 1.0 - 2.0 * _tail(size * math.sqrt(2)), x)
+    far = x.function.intrinsic("copysign", 1.0 - 2.0 * _tail(x.function.minimum(size * math.sqrt(2), _TAIL_END)), x)
     return x.function.select(size < 1.0, x * _polynomial(x * x, _ERF), far)
 
 

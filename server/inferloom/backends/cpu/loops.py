@@ -120,6 +120,8 @@ def _registers(extents: Mapping[int, Size], term: Term, axis: int | None, target
     reductions = _reductions(term)
     if axis is None or not isinstance(size := extents[axis], int) or not reductions:
         return 1
+    if all(axis not in each.axes and axis_to_vectorise(each) is not None for each in reductions):
+        return 2 if size % (2 * target.lanes()) == 0 else 1
     loads = [each for each in walk(term) if isinstance(each, Load) and axis in each.axes]
     loads = [each for each in loads if not isinstance(each, Lookup)]
     is_adjacent = all(

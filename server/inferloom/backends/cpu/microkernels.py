@@ -51,9 +51,9 @@ class Method(enum.Enum):
 class Operands(NamedTuple):
     """A tile's arguments. Steps count elements."""
 
-    # The pointer for row r and tap t is rows[r * row_step + t], and `skip` elements are added to it.
+    # The pointer for row r and tap t is rows[t * tap_step + r], and `skip` elements are added to it.
     rows: Value
-    row_step: Integer
+    tap_step: Integer
     taps: Integer
     skip: Integer
     depth: Integer
@@ -83,7 +83,9 @@ class _Tile:
         self._sum = type_of(tiles.dtype).by(tiles.lanes)
         self._factor = I32 if tiles.storage == WORD else type_of(tiles.dtype)
         self._totals = {(r, v): code.variable(0, self._sum) for r in range(rows) for v in range(vectors)}
-        self._b_step = tiles.widest if tiles.method is Method.SPARSE else self._given.b_step
+        # The widest tiles have no instruction to spare, so their long turns are for a B whose rows follow each other.
+        self._is_fixed = vectors * tiles.lanes == tiles.widest or tiles.method is Method.SPARSE
+        self._b_step = tiles.widest if self._is_fixed else self._given.b_step
         self._b, self._ahead = code.variable(self._given.b), code.variable(self._given.ahead)
 
     def write(self) -> None:
@@ -96,32 +98,34 @@ class _Tile:
 
     def _multiply(self) -> None:
         code, given, stretch = self._code, self._given, self._tiles.stretch
+        whole = code.select(code.value(given.b_step).equals(self._b_step), given.depth - given.depth % stretch, 0)
         for tap in code.range(0, given.taps):
-            a, whole = self._rows_of(tap), given.depth - given.depth % stretch
+            a = self._rows_of(tap)
             for k in code.range(0, whole, stretch):
                 for piece in range(stretch):
                     self._prefetch(piece, stretch)
-                    self._step(a, k + piece)
+                    self._step(a, k + piece, self._b_step)
             for k in code.range(whole, given.depth):
-                self._step(a, k)
+                self._step(a, k, given.b_step)
 
     def _rows_of(self, tap: Integer) -> list[Value]:
-        rows = (self._given.rows.at(self._given.row_step * r + tap).load(POINTER) for r in range(self._rows))
+        rows = (self._given.rows.at(self._given.tap_step * tap + r).load(POINTER) for r in range(self._rows))
         return [row.at(self._given.skip, self._factor) for row in rows]
 
     def _prefetch(self, piece: int, pieces: int) -> None:
         """One piece's share of those in a turn of the loop."""
-        for _ in range(piece, self._tiles.turn_prefetches(self._vectors), pieces):
+        count = self._tiles.turn_prefetches(self._vectors)
+        for _ in range(piece * count // pieces, (piece + 1) * count // pieces):
             self._ahead.value.prefetch(2)
             self._ahead.value = self._ahead.value.at(self._given.ahead_step, BYTE)
 
     def _home(self, row: int, vector: int) -> Value:
         return self._given.c.at(self._given.c_step * row + vector * self._tiles.lanes, self._sum)
 
-    def _next_row(self) -> list[Value]:
+    def _next_row(self, b_step: Integer) -> list[Value]:
         storage, row = self._tiles.storage, self._b.value
         stored = stored_type(storage).by(self._tiles.lanes)
-        self._b.value = row.at(self._b_step, stored)
+        self._b.value = row.at(b_step, stored)
         for start in range(0, self._vectors * stored.lanes * storage.itemsize * self._tiles.is_tall, LINE_BYTES):
             row.at(_NEAR_BYTES + start, BYTE).prefetch(1)
         loaded = (row.at(v * stored.lanes, stored).load(stored) for v in range(self._vectors))
@@ -130,8 +134,8 @@ class _Tile:
     def _element(self, row: Value, k: Value) -> Value:
         return row.at(k, self._factor).load(self._factor).splat(self._tiles.lanes)
 
-    def _step(self, a: list[Value], k: Value) -> None:
-        weights = self._next_row()
+    def _step(self, a: list[Value], k: Value, b_step: Integer) -> None:
+        weights = self._next_row(b_step)
         for r, row in enumerate(a):
             factor = self._element(row, k)
             for v, weight in enumerate(weights):
@@ -161,10 +165,10 @@ class _PairedTile(_Tile):
             for piece in range(2):
                 self._prefetch(piece, 2)
                 self._pair(a, k + 3 * piece)
-                self._step(a, k + (3 * piece + 2))
+                self._step(a, k + (3 * piece + 2), self._b_step)
 
     def _pair(self, a: list[Value], k: Value) -> None:
-        first, second = self._next_row(), self._next_row()
+        first, second = self._next_row(self._b_step), self._next_row(self._b_step)
         for r, row in enumerate(a):
             x, y = self._element(row, k), self._element(row, k + 1)
             for v in range(self._vectors):
@@ -193,16 +197,16 @@ class _SparseTile(_Tile):
                 for number in range(count):
                     k = steps.at(done.value + number, STEP).load(STEP).to(I64)
                     self._b.value = given.b.at(k * self._b_step, self._factor)
-                    self._step(a, k)
+                    self._step(a, k, 0)
                     # A list holds about half of the steps, so it prefetches twice as often.
                     if count == stretch:
                         self._prefetch(number % 2, 2)
                 done.value += count
 
-    def _step(self, a: list[Value], k: Value) -> None:
+    def _step(self, a: list[Value], k: Value, b_step: Integer) -> None:
         """The registers hold the elements of A, and one vector of B at a time."""
         factors, row = [self._element(each, k) for each in a], self._b.value
-        self._b.value = row.at(self._b_step, self._factor)
+        self._b.value = row.at(b_step, self._factor)
         for v in range(self._vectors):
             weight = row.at(v * self._tiles.lanes, self._factor).load(self._sum)
             for r, factor in enumerate(factors):

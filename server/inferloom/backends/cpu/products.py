@@ -2,10 +2,9 @@
 
     for each block of rows                      blocks by panels are shared out between tasks
         find every row's taps
-        for each band of panels of B            one panel, unless panels are narrow and rows are many
+        for each panel of B
             for each slab of the depth          sized to stay in the second-level cache
-                for each tile of rows
-                    for each panel of the band: the microkernel, prefetching the next slab
+                for each tile of rows           the microkernel, prefetching the next slab
                     after the last slab: the epilogue, and the store
 
 Small weights stay in the cache anyway. Then a tile of rows goes through all the panels, prefetching its results' place,
@@ -24,7 +23,7 @@ from inferloom.backends.cpu.blocks import Blocked, Multiplication
 from inferloom.backends.cpu.builder import BYTE, I64, Integer, Value, divide_up
 from inferloom.backends.cpu.elements import Place
 from inferloom.backends.cpu.functions import stored_type, type_of
-from inferloom.backends.cpu.microkernels import LINE_BYTES, WORD, Operands
+from inferloom.backends.cpu.microkernels import LINE_BYTES, Operands
 from inferloom.backends.cpu.tiles import prefetching_tiles, row_tiles
 from inferloom.backends.lowering.binding import Address
 from inferloom.backends.lowering.launches import Product
@@ -33,25 +32,22 @@ from inferloom.graph import sizes
 
 # The depth of a slab and the rows of a tall block, by whether the tiles are tall. Blocks hold whole tiles.
 _SLAB_DEPTH, _TALL_BLOCK = {False: 768, True: 384}, {False: 240, True: 104}
+# A narrow panel does not repay fetching its rows from beyond the second-level cache, so its blocks are lower.
+_NARROW_PANEL, _NARROW_BLOCK = 16, 144
 # Large weights are read once per block, so blocks are tall. With small ones, a low block keeps its rows in the cache.
 _LOW_BLOCK, _SMALL_WEIGHTS = 48, 2**16
 _LONGEST_WHOLE_ROW = 2048
-# Rows beyond so many leave the cache before the next panel, so each is used for at least so many columns at a time.
-# Rows of words are short enough to stay.
-_CACHED_ROWS, _BAND_COLUMNS = 64, 48
 # With fewer rows than this, the time goes to reading the weights.
 _FEWEST_ROWS = 8
 
 
 class Blocking(NamedTuple):
     rows: int
-    # The panels of a band.
-    panels: int
     # A slab is some whole taps, or a part of one.
     taps: int
     depth: int
-    # Whether the weights are small.
-    has_whole_rows: bool = False
+    # If the weights are small, all their columns.
+    whole_row: int = 0
 
     @staticmethod
     def of(given: Multiplication) -> "Blocking":
@@ -64,12 +60,12 @@ class Blocking(NamedTuple):
             slab_depth = evenly(divide_up(max(depth, 1), tiles.stretch), most // tiles.stretch) * tiles.stretch
             slab_taps = evenly(taps, most // slab_depth) if slab_depth >= depth else 1
         is_small = sizes.typical(weights) <= _SMALL_WEIGHTS
-        rows = _LOW_BLOCK if is_small else _TALL_BLOCK[tiles.is_tall]
+        tall = _NARROW_BLOCK if tiles.widest <= _NARROW_PANEL else _TALL_BLOCK[tiles.is_tall]
+        rows = _LOW_BLOCK if is_small else tall
         is_whole = is_small and isinstance(weights, int) and weights > 0 and groups == 1
         if is_whole and sizes.typical(panels * width) <= _LONGEST_WHOLE_ROW:
-            return Blocking(rows, sizes.typical(panels), taps, slab_depth, True)
-        band = max(_BAND_COLUMNS // sizes.typical(width), 1) if groups == 1 and tiles.storage != WORD else 1
-        return Blocking(rows, band, slab_taps, slab_depth)
+            return Blocking(rows, taps, slab_depth, sizes.typical(panels * width))
+        return Blocking(rows, slab_taps, slab_depth)
 
 
 class Tile(NamedTuple):
@@ -96,21 +92,17 @@ class ProductGenerator(Blocked):
         self._matrices = sizes.product(shape[:batch])
         block = self._blocking.rows - self._blocking.rows % given.tiles.rows
         super().__init__(given, table, merged(rows, [launch.term, load(launch.target), product.a, self._b]), block)
-        self._pointers, self._step = self.scratch(block * self._taps, INDEX), self._blocking.panels * self._width
-        held = given.tiles.rows if self._blocking.has_whole_rows else block
+        self._pointers, self._step = self.scratch(block * self._taps, INDEX), self._blocking.whole_row or self._width
+        held = given.tiles.rows if self._blocking.whole_row else block
         self._sums = self.scratch(held * self._step, given.tiles.dtype)
 
     def write(self) -> Kernel:
         for request, count, b, first, last in self._shared_blocks() if self._is_shared else self._own_blocks():
-            if self._blocking.has_whole_rows:
+            if self._blocking.whole_row:
                 self._multiply_small(request, count, b, first, last)
-            elif self._blocking.panels == 1:
-                for panel in self.code.range(first, last):
-                    self._multiply(request, count, b, panel, 1)
             else:
-                band = self.code.select(count > _CACHED_ROWS, self._blocking.panels, 1)
-                for panel in self.code.range(first, last, band):
-                    self._multiply(request, count, b, panel, self.code.minimum(last - panel, band))
+                for panel in self.code.range(first, last):
+                    self._multiply(request, count, b, panel)
         rows, panels = self._matrices * self._matrix_rows, self._groups * self._group_panels
         blocks = self._matrices * sizes.ceiling_divide(self._matrix_rows, self._block)
         work = (rows + _FEWEST_ROWS) * _weights(self._given) + rows * self._groups * self._columns
@@ -136,13 +128,13 @@ class ProductGenerator(Blocked):
 
     def _begin_row(self, place: Place, slot: Value) -> None:
         code, a = self.code, self._product.a
-        pointer = code.variable(self._pointers.at(slot * self._taps))
+        pointer = code.variable(self._pointers.at(slot))
         for tap in place.nest(self._product.taps):
             address = tap.address(a)
             if a.guard:
                 address = code.select(tap.value(a.guard), address, place.request.pointer(self._given.padding))
             pointer.value.store(address)
-            pointer.value = pointer.value.at(1)
+            pointer.value = pointer.value.at(self._block)
 
     def _moved(self, request: Request, b: Value, panels: Integer) -> Value:
         """The same place in a later panel."""
@@ -157,7 +149,7 @@ class ProductGenerator(Blocked):
         for top, height in row_tiles(tiles, count):
             results = self._recall(top).address(self._destination)
             for panel in code.range(first, last):
-                a = (self._pointers.at(top * self._taps), self._taps, self._taps, 0, depth)
+                a = (self._pointers.at(top), self._block, self._taps, 0, depth)
                 sums, ahead = self._sums.at((panel - first) * width, scalar), results.at(panel * panel_bytes, BYTE)
                 vectors = divide_up(code.minimum(columns - panel * width, width), tiles.lanes)
                 operands = Operands(*a, self._moved(request, b, panel), width, sums, step, 0, ahead, pace)
@@ -166,37 +158,32 @@ class ProductGenerator(Blocked):
             for row in code.range(0, height):
                 self._store_row(self._recall(top + row), self._sums.at(row * step, scalar), first * width, used, 0)
 
-    def _multiply(self, request: Request, count: Value, b: Value, first: Value, panels: Integer) -> None:
-        code, tiles, width, step, slabs = self.code, self._tiles, self._width, self._step, self._blocking
+    def _multiply(self, request: Request, count: Value, b: Value, panel: Value) -> None:
+        code, tiles, width, slabs = self.code, self._tiles, self._width, self._blocking
         depth, columns, scalar = request.size(self._given.depth), request.size(self._columns), type_of(tiles.dtype)
         group: Integer = 0
-        within, stored, band = first, stored_type(tiles.storage), self._moved(request, b, first)
+        within, stored, b = panel, stored_type(tiles.storage), self._moved(request, b, panel)
         if self._groups != 1:
-            group, within = first // request.size(self._group_panels), first % request.size(self._group_panels)
-        used = code.minimum(columns - within * width, panels * width)
-        vectors = divide_up(code.minimum(used, width), tiles.lanes)
-        is_one_slab = (
-            slabs.taps == self._taps and isinstance(self._given.depth, int) and self._given.depth <= slabs.depth
-        )
+            group, within = panel // request.size(self._group_panels), panel % request.size(self._group_panels)
+        used, first_column = code.minimum(columns - within * width, width), group * columns + within * width
+        vectors = divide_up(used, tiles.lanes)
+        # Sums that are stored at once take the same place for every tile.
+        are_brief = slabs.taps == self._taps and isinstance(depth, int) and depth <= slabs.depth
         for tap in code.range(0, self._taps, slabs.taps):
             for k in code.range(0, code.maximum(depth, 1), slabs.depth):
                 taps, length = code.minimum(self._taps - tap, slabs.taps), code.minimum(depth - k, slabs.depth)
                 is_last = (tap + taps).equals(self._taps) & (k + length).equals(depth)
-                slab = band.at((tap * depth + k) * width, stored)
-                later = code.select(is_last, self._moved(request, band, panels), slab.at(taps * length * width, stored))
+                slab = b.at((tap * depth + k) * width, stored)
+                later = code.select(is_last, self._moved(request, b, 1), slab.at(taps * length * width, stored))
                 for top, height, ahead, pace in prefetching_tiles(tiles, count, vectors, taps, length, later, width):
-                    sums = self._sums.at(0 if is_one_slab else top * step, scalar)
-                    a = (self._pointers.at(top * self._taps + tap), self._taps, taps, group * depth + k, length)
-                    for panel in range(panels) if isinstance(panels, int) else code.range(0, panels):
-                        own_b, own_ahead = (self._moved(request, each, panel) for each in (slab, ahead))
-                        c = (sums.at(panel * width, scalar), step, (tap + k > 0).to(I64))
-                        operands = Operands(*a, own_b, width, *c, own_ahead, pace)
-                        own_vectors = divide_up(code.minimum(used - panel * width, width), tiles.lanes)
-                        self._call(request, Tile(top, height, tap, k), own_vectors, operands)
+                    sums = self._sums.at(0 if are_brief else top * width, scalar)
+                    a = (self._pointers.at(tap * self._block + top), self._block, taps, group * depth + k, length)
+                    c = (sums, width, (tap + k > 0).to(I64))
+                    self._call(request, Tile(top, height, tap, k), vectors, Operands(*a, slab, width, *c, ahead, pace))
                     with code.when(is_last):
                         for row in code.range(0, height):
-                            start = group * columns + within * width
-                            self._store_row(self._recall(top + row), sums.at(row * step, scalar), start, used, step)
+                            place = self._recall(top + row)
+                            self._store_row(place, sums.at(row * width, scalar), first_column, used, width)
 
     def _call(self, request: Request, tile: Tile, vectors: Value, operands: Operands) -> None:
         self._tiles.call(request.pointer(self._table), tile.height, vectors, operands)

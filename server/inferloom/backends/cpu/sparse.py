@@ -86,7 +86,7 @@ class SparseGenerator(ProductGenerator):
         most = _SLAB_BYTES // (tiles.widest * FLOAT32.itemsize)
         depth = evenly(divide_up(self._channels, _EIGHT), most // _EIGHT) * _EIGHT
         launch = replace(given.launch, name=f"{given.launch.name} (sparse)")
-        super().__init__(given._replace(launch=launch), table, Blocking(_BLOCK, 1, 1, depth))
+        super().__init__(given._replace(launch=launch), table, Blocking(_BLOCK, 1, depth))
         self._lists = self.scratch(_MOST_DEPTH * self._block // tiles.rows + _EIGHT, _LISTS.dtype)
         # Where a list starts and ends, by its slab and its tile's first row.
         self._bounds = self.scratch(self._taps * divide_up(self._channels, depth) * self._block * 2, INDEX)
@@ -97,7 +97,7 @@ class SparseGenerator(ProductGenerator):
         for tap in code.range(0, self._taps):
             for top, height in row_tiles(self._tiles, count):
                 slots = (top + code.minimum(row, height - 1) for row in range(self._tiles.rows))
-                rows = [self._pointers.at(slot * self._taps + tap).load(POINTER) for slot in slots]
+                rows = [self._pointers.at(tap * self._block + slot).load(POINTER) for slot in slots]
                 for k in code.range(0, channels := anyone.size(self._channels), depth):
                     (bounds := self._bounds_of(top, tap, k)).store(end.value)
                     length = code.minimum(channels - k, depth)

@@ -12,6 +12,8 @@ from inferloom.backends.lowering.terms import FLOAT32, INT32, working_type
 
 # In rows and vectors, for AVX2. Fewer rows have more zeros in common.
 _SPARSE_TILE = 3, 4
+# With 16 registers a step is short, and a loop's own instructions count whenever another thread shares the core.
+_LONG_TURN = 8
 
 
 class Tiles(NamedTuple):
@@ -55,7 +57,9 @@ class Tiles(NamedTuple):
     @property
     def stretch(self) -> int:
         """The steps in one turn of the loop. With pairing, every depth must be a multiple of it."""
-        return 6 if self.method is Method.PAIRED else 4
+        if self.method is Method.PAIRED:
+            return 6
+        return _LONG_TURN if self.method is Method.PLAIN and self.target.tile_vectors == 2 else 4
 
     def panel_width(self, columns: int) -> int:
         """The narrowest whole number of vectors that covers `columns` with the fewest panels."""
@@ -65,9 +69,10 @@ class Tiles(NamedTuple):
         return divide_up(divide_up(max(columns, 1), divide_up(max(columns, 1), self.widest)), self.lanes) * self.lanes
 
     def turn_prefetches(self, vectors: Any) -> Any:
-        """Enough for two tiles to fetch as much of B as one of them reads, or for eight sparse ones, which are low."""
+        """Enough for two tiles to fetch as much of B as one of them reads, or for more that have less time to spare."""
         turn_bytes = vectors * (self.lanes * self.storage.itemsize * self.stretch)
-        return divide_up(turn_bytes, (8 if self.method is Method.SPARSE else 2) * LINE_BYTES)
+        tiles = 8 if self.method is Method.SPARSE else 3 if self.stretch == _LONG_TURN else 2
+        return divide_up(turn_bytes, tiles * LINE_BYTES)
 
     def prefetches(self, vectors: Integer, depth: Integer) -> Any:
         return depth // self.stretch * self.turn_prefetches(vectors)
