@@ -9,7 +9,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from inferloom.backends.huge_pages import HUGE_PAGE, with_huge_pages
+
 _ALIGNMENT = 64
+_MADV_POPULATE_READ = 22
 _MOST_PARTS = os.sysconf("SC_IOV_MAX")
 
 
@@ -18,7 +21,8 @@ class Draft:
 
     def __init__(self, file: BinaryIO, capacity: int) -> None:
         os.pwrite(file.fileno(), b"\0", capacity)
-        self._file, self._bytes = file, np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        self._file, self._map = file, with_huge_pages(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        self._bytes = np.frombuffer(self._map, np.uint8)
         self.address, self.size = self._bytes.ctypes.data, 0
 
     def take(self, size: int) -> np.ndarray | None:
@@ -26,6 +30,11 @@ class Draft:
         if (start := self.size) + size > self._bytes.size:
             return None
         self.size += size + -size % _ALIGNMENT
+        # A short write would give the file small pages. Reading gives it huge ones, which the write then fills.
+        with contextlib.suppress(OSError):
+            for page in range(start + -start % HUGE_PAGE, start + size, HUGE_PAGE):
+                self._map.madvise(_MADV_POPULATE_READ, page, 1)
+                self._map.madvise(mmap.MADV_DONTNEED, page, HUGE_PAGE)
         return self._bytes[start : start + size]
 
     def write(self, offset: int, parts: Sequence[Any]) -> None:

@@ -26,6 +26,7 @@ from numpy.lib.array_utils import byte_bounds
 from inferloom.backends.base import Backend
 from inferloom.backends.cache import count_hit, release_digest
 from inferloom.backends.draft import Draft, drafting
+from inferloom.backends.huge_pages import with_huge_pages
 from inferloom.cache_folder import CacheFolder
 from inferloom.graph.identity import Identity
 
@@ -75,7 +76,7 @@ class StoredPlan:
         mapped = self._folder.map(self._name)
         if mapped is None or len(mapped) < _SIZE.size + _CHECKSUM_BYTES:
             return None
-        is_whole = self._checksum(mapped, len(mapped) - _CHECKSUM_BYTES) == mapped[-_CHECKSUM_BYTES:]
+        is_whole = self._checksum(with_huge_pages(mapped), len(mapped) - _CHECKSUM_BYTES) == mapped[-_CHECKSUM_BYTES:]
         return self._load(mapped) if is_whole else None
 
     def _load(self, mapped: mmap.mmap) -> tuple[Any]:

@@ -16,11 +16,11 @@ import numpy as np
 from inferloom.backends.cpu.abi import SCRATCH_BYTES
 from inferloom.backends.cpu.arenas import ARENAS, LARGEST_KEPT, Arena
 from inferloom.backends.draft import DRAFT, Draft
+from inferloom.backends.huge_pages import HUGE_PAGE, with_huge_pages
 
 Shape = tuple[int, ...]
 _Fill = Callable[[np.ndarray], None]
 
-_HUGE_PAGE = 2 * 2**20
 _LINE = 64
 _WEIGHT_BLOCK = 64 * 2**20
 _FIXED_BYTES = 2**20
@@ -39,15 +39,14 @@ def address_of(array: np.ndarray) -> int:
 def reserve(size: int, huge: bool = False) -> np.ndarray:
     """Zeroed bytes that cost nothing until they are touched."""
     try:
-        block = mmap.mmap(-1, max(size, 1) + huge * _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        block = mmap.mmap(-1, max(size, 1) + huge * HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except (OSError, OverflowError):
         raise MemoryError(f"{size:,} bytes could not be reserved") from None
     whole = np.frombuffer(block, np.uint8)
     if not huge:
         return whole[:size]
-    with contextlib.suppress(OSError):
-        block.madvise(mmap.MADV_HUGEPAGE)
-    return whole[-address_of(whole) % _HUGE_PAGE :][:size]
+    with_huge_pages(block)
+    return whole[-address_of(whole) % HUGE_PAGE :][:size]
 
 
 class Weights:
@@ -97,8 +96,8 @@ class Weights:
     def _take(self, size: int) -> np.ndarray:
         self._total += size
         if size > self._room.size:
-            is_large = self._total >= _HUGE_PAGE
-            self._room = reserve(max(size, _WEIGHT_BLOCK if is_large else _HUGE_PAGE), huge=is_large)
+            is_large = self._total >= HUGE_PAGE
+            self._room = reserve(max(size, _WEIGHT_BLOCK if is_large else HUGE_PAGE), huge=is_large)
         taken, self._room = self._room[:size], self._room[size + -size % _LINE :]
         return taken
 
@@ -156,7 +155,7 @@ class Memory:
         if (arena := ARENAS.take(offsets[-1])) is None:
             # With room to spare, slowly growing requests do not each pay for new pages.
             size = offsets[-1] * 2 if offsets[-1] * 2 <= LARGEST_KEPT else offsets[-1]
-            block = reserve(size, huge=sum(sizes[1:]) > _HUGE_PAGE // 2)
+            block = reserve(size, huge=sum(sizes[1:]) > HUGE_PAGE // 2)
             arena = Arena(block, address_of(block))
         arena.used = max(arena.used, offsets[-1])
         try:
