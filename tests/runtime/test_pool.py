@@ -83,6 +83,41 @@ def test_no_worker_sleeps_through_its_call(wide):
         time.sleep(pause)
 
 
+def test_a_run_that_is_left_alone_takes_the_last_core_only_after_a_while(wide):
+    other_holds, both_hold, other_ended, widths = threading.Event(), threading.Event(), threading.Event(), {}
+
+    def other():
+        run(wide, [lambda *_: other_holds.set() or both_hold.wait(PATIENCE)], wide.size * runner._TASK_WORK)
+        other_ended.set()
+
+    def step(number):
+        def kernel(job, task, tasks, scratch):
+            widths[number] = job[Job.WORKERS]
+            both_hold.set()
+            other_ended.wait(PATIENCE)
+
+        return kernel
+
+    threading.Thread(target=other).start()
+    assert other_holds.wait(PATIENCE)
+    run(wide, [*map(step, range(5))], wide.size * runner._GRACE_WORK // 3)
+    assert [widths[number] for number in (0, 1, 4)] == [wide.size // 2, wide.size - 1, wide.size]
+
+
+def test_a_leader_that_sleeps_for_a_slow_worker_is_woken(wide):
+    leader, entered, slow = threading.get_ident(), threading.Event(), []
+
+    def kernel(job, task, tasks, scratch):
+        if threading.get_ident() == leader:
+            entered.wait(PATIENCE)
+        else:
+            entered.set()
+            time.sleep(0.02)
+            slow.append(task)
+
+    assert run(wide, [kernel], wide.size * runner._TASK_WORK) == 1 and slow
+
+
 def test_each_task_is_done_once_while_runs_come_and_go(wide):
     def lead(number):
         for length in range(1, 4):

@@ -2,7 +2,7 @@
 
 The thread that calls `run` leads. For a step that is worth sharing it deals the tasks into one range per worker, opens
 a gate, and works through its own range and then the others'. Then it shuts the gate and waits only for the workers that
-got in, so one that is asleep or has lost its core holds nothing up.
+got in, so one that is asleep holds nothing up. If that takes long it sleeps, since the worker may need its core.
 
 Each request has its own next step, which a jump may change. The earliest of them is run, for the requests that are at
 it, so those that branch apart meet again.
@@ -12,6 +12,9 @@ rank among the groups that are held. The leader stands in for the first core of 
 
     one run       L w w w w w w w
     three runs    L w|L w w|L w w
+
+A run that ends has replies to send, and a worker that is preempted for those holds up its whole group. So for a moment
+the others leave one core free.
 
 While shares change, two leaders may call one worker. It joins one of them, and the other's tasks are taken by the rest.
 
@@ -34,11 +37,13 @@ SHUT = 1 << 62
 MOST_GROUPS = 64
 # In units of work: the least that is worth a task, and the most that a run does while another waits.
 _TASK_WORK, _TURN_WORK = 300_000, 200_000_000
+# For how much of each core's work a share that has grown leaves one core free: about 10 ms.
+_GRACE_WORK = 500_000_000
 # What the least of steps counts as, so that a loop of them gives way too.
 _STEP_WORK = 10_000
-_TASKS_PER_WORKER = 8
+_TASKS_PER_WORKER = 16
 # A spin is 20 to 50 ns. Workers wait longer between the steps of a run than they do for the next run.
-_SPINS_IN_RUN, _SPINS_AFTER_RUN, _SPINS_BEFORE_YIELDING = 40_000, 2_000, 2_000
+_SPINS_IN_RUN, _SPINS_AFTER_RUN, _SPINS_AT_GATE = 40_000, 2_000, 2_000
 _FUTEX = {"x86_64": 202, "aarch64": 98}
 _WAIT, _WAKE = 128, 129
 
@@ -75,6 +80,8 @@ class Group(enum.IntEnum):
     """The words of one group. The next task of each place in it follows them, APART from the next."""
 
     GATE = 0
+    # Whether its leader sleeps until the last worker has left.
+    IS_ASLEEP = 1
     KERNEL = APART
     JOB = APART + 1
     TASKS = APART + 2
@@ -140,7 +147,9 @@ def _serve(code: Function, work: Function, target: Target) -> None:
         group, held.value = own.at(Own.GROUP).atomic_load(POINTER), own.at(Own.HELD).atomic_load()
         with code.when(group.at(Group.GATE).atomic("add", 1) < SHUT):
             code.call(work, None, group, own.at(Own.PLACE).atomic_load(), own.at(Own.SCRATCH).load(POINTER))
-        group.at(Group.GATE).atomic("add", -1)
+        is_last = group.at(Group.GATE).atomic("add", -1).equals(SHUT + 1)
+        with code.when(is_last & (group.at(Group.IS_ASLEEP).atomic_load() > 0)):
+            _futex(code, target, group.at(Group.GATE), _WAKE, 1)
 
 
 def _run(code: Function, work: Function, target: Target) -> None:
@@ -150,6 +159,8 @@ def _run(code: Function, work: Function, target: Target) -> None:
     job.at(Job.STARTS).store(starts)
     # The number of the group that it holds, or -1, and the work done since it took that.
     number, spent = code.variable(-1), code.variable(0)
+    # The cores of its share, and the work that each has done since that share grew.
+    settled, since = code.variable(0), code.variable(0)
 
     def end_turn() -> None:
         pool.at(Shared.HELD).atomic("and", ~(code.value(1) << number.value))
@@ -166,9 +177,13 @@ def _run(code: Function, work: Function, target: Target) -> None:
             workers, most_tasks = code.variable(1), effort // _TASK_WORK
             with code.when((threads > 1) & (most_tasks > 1)):
                 with code.when(number.value < 0):
-                    number.value, spent.value = _await_group(code, target, pool), 0
+                    number.value, spent.value, settled.value = _await_group(code, target, pool), 0, SHUT
                 share = _share(code, pool, number.value)
-                workers.value = code.minimum(code.minimum(share.cores, threads), most_tasks)
+                with code.when((share.cores <= settled.value) | (since.value >= _GRACE_WORK)):
+                    settled.value, since.value = share.cores, 0
+                cores = share.cores - (share.cores > settled.value).to(I64)
+                since.value += effort // cores
+                workers.value = code.minimum(code.minimum(cores, threads), most_tasks)
                 with code.when(workers.value > 1):
                     tasks = code.minimum(most_tasks, workers.value * _TASKS_PER_WORKER)
                     job.at(Job.WORKERS).store(workers.value)
@@ -265,11 +280,13 @@ def _shut(code: Function, target: Target, group: Value) -> None:
     gate.atomic("or", SHUT)
     spins = code.variable(0)
     with code.loop() as loop:
-        loop.leave_unless(gate.atomic_load() > SHUT)
+        loop.leave_unless((inside := gate.atomic_load() - SHUT) > 0)
         _pause(code, target)
         spins.value += 1
-        with code.when(spins.value > _SPINS_BEFORE_YIELDING):
-            code.call("sched_yield", I32)
+        with code.when(spins.value > _SPINS_AT_GATE):
+            group.at(Group.IS_ASLEEP).atomic("xchg", 1)
+            _futex(code, target, gate, _WAIT, inside)
+            group.at(Group.IS_ASLEEP).atomic("xchg", 0)
 
 
 def _pause(code: Function, target: Target) -> None:
