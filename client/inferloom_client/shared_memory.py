@@ -11,6 +11,7 @@ import functools
 import mmap
 import os
 import stat
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
@@ -27,6 +28,7 @@ REGION_PATTERN = "inferloom-" + "[0-9a-f]" * 2 * KEY_BYTES
 SMALLEST_SHARED_BYTES = 128 << 10
 # One core cannot use all of the memory's speed, so two share a large copy.
 _SMALLEST_SPLIT_BYTES = 2 << 20
+_MOST_MAPPINGS, _KEPT_SECONDS = 16, 1
 
 _Result = TypeVar("_Result")
 
@@ -84,7 +86,9 @@ def read_range(descriptor: int, offset: int, size: int) -> memoryview:
     too_short = f"it ends before byte {offset + size}"
     if offset + size > os.fstat(descriptor).st_size:
         raise OSError(errno.EINVAL, too_short)
-    data = np.empty(size, np.uint8).data
+    # It starts on a page. A Zen 3 copies three times slower to a few bytes past one, where large arrays tend to start.
+    room = np.empty(size + mmap.PAGESIZE, np.uint8).data
+    data = room[-_address(room) % mmap.PAGESIZE :][:size]
 
     def fill(start: int, stop: int) -> None:
         while start < stop:
@@ -108,8 +112,8 @@ def write_range(descriptor: int, offset: int, data: Payload) -> None:
 
     if size < _SMALLEST_SPLIT_BYTES:
         return write(0, size)
-    # Mapping takes time, so that part is the smaller. It starts on a page.
-    cut = size * 4 // 7
+    # The mapped part starts on a page.
+    cut = size // 2
     cut -= (offset + cut) % mmap.ALLOCATIONGRANULARITY
     done = _side_by_side(lambda: write(0, cut), lambda: _write_mapped(descriptor, offset + cut, view[cut:]))
     write(cut + done, size)
@@ -118,15 +122,50 @@ def write_range(descriptor: int, offset: int, data: Payload) -> None:
 def _write_mapped(descriptor: int, offset: int, data: memoryview) -> int:
     """The bytes that it could write. Plain writes to a file take turns, but system copies into a mapping do not."""
     try:
-        mapping = mmap.mmap(descriptor, len(data), mmap.MAP_SHARED | mmap.MAP_POPULATE, offset=offset)
+        mapping = _mappings(os.getpid()).get(descriptor, offset, len(data))
     except (OSError, ValueError):  # The file does not reach that far yet.
         return 0
-    with mapping:
-        source, target = ((ctypes.c_size_t * 2)(_address(each), len(data)) for each in (data, mapping))
-        one, no_flags = ctypes.c_ulong(1), ctypes.c_ulong(0)
-        # The side that counts as another process's is pinned page by page, which costs less for the array.
-        copy = ctypes.CFUNCTYPE(ctypes.c_ssize_t)(("process_vm_readv", ctypes.pythonapi))
-        return max(0, int(copy(os.getpid(), target, one, source, one, no_flags)))
+    source, target = ((ctypes.c_size_t * 2)(_address(each), len(data)) for each in (data, mapping))
+    one, no_flags = ctypes.c_ulong(1), ctypes.c_ulong(0)
+    # The side that counts as another process's is pinned page by page, which costs less for the array.
+    return max(0, int(_copy_call()(os.getpid(), target, one, source, one, no_flags)))
+
+
+@functools.cache
+def _copy_call() -> Callable[..., int]:
+    return ctypes.CFUNCTYPE(ctypes.c_ssize_t)(("process_vm_readv", ctypes.pythonapi))
+
+
+class _Mappings:
+    """Mapping takes as long as copying, so a few are kept. That is brief, since each holds its file's memory."""
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[int, ...], mmap.mmap] = {}
+        self._lock = threading.Lock()
+
+    def get(self, descriptor: int, offset: int, size: int) -> mmap.mmap:
+        status = os.fstat(descriptor)
+        mapping = self._kept.get(key := (status.st_dev, status.st_ino, offset, size))
+        if mapping and offset + size <= status.st_size:
+            return mapping
+        mapping = mmap.mmap(descriptor, size, mmap.MAP_SHARED | mmap.MAP_POPULATE, offset=offset)
+        with self._lock, contextlib.suppress(RuntimeError):  # The system allows no more threads.
+            if not self._kept:
+                timer = threading.Timer(_KEPT_SECONDS, self._forget)
+                timer.daemon = True
+                timer.start()
+            if len(self._kept) < _MOST_MAPPINGS:
+                self._kept[key] = mapping
+        return mapping
+
+    def _forget(self) -> None:
+        with self._lock:
+            self._kept = {}
+
+
+@functools.cache
+def _mappings(process: int) -> _Mappings:
+    return _Mappings()
 
 
 def _address(buffer: memoryview | mmap.mmap) -> int:

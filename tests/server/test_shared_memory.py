@@ -11,7 +11,7 @@ from inferloom_client import Client, shared_memory
 from inferloom_client._regions import Region
 from inferloom_client.shared_memory import read_range
 from inferloom_client.v1.tensor_pb2 import SharedRange
-from tests.server.calls import factor, floats, refused, request, tensor
+from tests.server.calls import eventually, factor, floats, refused, request, tensor
 from tests.server_process import serve
 
 ADMIN = "a-token-for-admin"
@@ -155,6 +155,25 @@ def test_a_region_that_shrinks_under_a_mapping_is_still_written(region, monkeypa
     )
     shared_memory.write_range(region.descriptor, 0, content)
     assert os.pread(region.descriptor, 2**24, 0) == content
+
+
+@pytest.mark.parametrize("size_between", [0, (6 << 20) + 5, (8 << 20) - 5, 8 << 20])
+def test_a_region_that_has_shrunk_since_the_last_write_is_written_whole(region, size_between):
+    os.ftruncate(region.descriptor, 8 << 20)
+    shared_memory.write_range(region.descriptor, 0, bytes(8 << 20))
+    os.ftruncate(region.descriptor, size_between)
+    shared_memory.write_range(region.descriptor, 0, content := np.random.default_rng(0).bytes(8 << 20))
+    assert os.pread(region.descriptor, 2**24, 0) == content
+
+
+def test_few_mappings_are_kept_and_none_for_long(region):
+    os.ftruncate(region.descriptor, 8 << 20)
+    before = len(held_regions())
+    for number in range(2 * shared_memory._MOST_MAPPINGS):
+        shared_memory.write_range(region.descriptor, 0, bytes((2 << 20) + number))
+    assert len(held_regions()) <= before + shared_memory._MOST_MAPPINGS
+    region.remove()
+    eventually(lambda: not held_regions())
 
 
 def test_a_thread_that_outlives_the_main_one_can_still_use_it(server):
