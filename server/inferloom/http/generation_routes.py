@@ -15,6 +15,7 @@ from inferloom.errors import InvalidArgumentError
 from inferloom.http.exchange import Exchange, event, read_json
 from inferloom.http.routes import EVENTS, JSON, Reply, Route
 from inferloom.serving.inference import Inference
+from inferloom.serving.request import Caller
 from inferloom.serving.text.generation import Candidate, GenerationRun, Piece
 from inferloom.serving.text.requests import SAMPLING_FIELDS, GenerationRequest
 from inferloom_client.codec import Payload
@@ -189,7 +190,7 @@ class _Request(GenerationRequest):
     async def receive(self) -> None:
         await self._exchange.receive(self._parse, "max_text_json_bytes")
 
-    def decode(self, fallback_id: str) -> None:
+    def decode(self, caller: Caller) -> None:
         """It was read as it arrived."""
 
     def encode_piece(self, version: int, piece: Piece) -> bytes:

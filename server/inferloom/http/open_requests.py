@@ -21,7 +21,7 @@ from inferloom.serving import open_tensors
 from inferloom.serving.json_text import decode_json, to_text
 from inferloom.serving.model import Model
 from inferloom.serving.replays import Write
-from inferloom.serving.request import Results
+from inferloom.serving.request import Caller, Results
 from inferloom_client.codec import Payload
 from inferloom_client.v1.open_inference_pb2 import ModelInferRequest
 
@@ -95,7 +95,7 @@ class RestRequest(OpenRequest):
         exchange.require_within("max_json_bytes", length := int(text))
         await exchange.receive(lambda body: self._parse(body, length), is_slow=length > THREADED_BYTES)
 
-    def decode(self, fallback_id: str) -> None:
+    def decode(self, caller: Caller) -> None:
         """It was read as it arrived."""
 
     def reply_size(self, results: Results, outputs: Sequence[str]) -> int:

@@ -19,7 +19,7 @@ from inferloom.serving.access import Access
 from inferloom.serving.entries import Entry
 from inferloom.serving.inference import Inference
 from inferloom.serving.repository import Repository
-from inferloom.serving.request import Results
+from inferloom.serving.request import Caller, Results
 from inferloom.serving.text.requests import TextRequest
 from inferloom.serving.text.task import VALUES, Text, TextRun
 from inferloom_client.codec import Payload
@@ -142,7 +142,7 @@ class _Request(TextRequest):
     async def receive(self) -> None:
         await self._exchange.receive(self._parse, "max_text_json_bytes")
 
-    def decode(self, fallback_id: str) -> None:
+    def decode(self, caller: Caller) -> None:
         """It was read as it arrived."""
 
     def reply_size(self, results: Results, outputs: Sequence[str]) -> int:

@@ -4,6 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import Iterable
+from typing import Any
 
 from inferloom.rpc.status import Context, is_disconnection
 from inferloom.serving.access import Credentials, read_bearer
@@ -29,8 +30,12 @@ class UnaryCaller(_GrpcCaller):
     _claim: Claim | None = None
 
     def __init__(self, context: Context, admission: Admission) -> None:
-        self._context, self._admission = context, admission
-        self.credentials, self.request_id, self.deadline, self._metadata = read_call(context)
+        self._context, self._admission, self.deadline = context, admission, _deadline_of(context)
+
+    def __getattr__(self, name: str) -> Any:
+        """Reads the headers, which a replay on a server with no token never needs."""
+        self.credentials, self.request_id, _, self._metadata = read_call(self._context)
+        return object.__getattribute__(self, name)
 
     def claim(self) -> Claim:
         if self._claim is None:
@@ -67,8 +72,12 @@ def read_call(context: Context) -> _Call:
             credentials = credentials or read_bearer(str(text))
         elif key == "x-request-id":
             request_id = request_id or str(text)
+    return credentials, request_id, _deadline_of(context), metadata
+
+
+def _deadline_of(context: Context) -> float:
     left = context.time_remaining()
-    return credentials, request_id, math.inf if left is None else time.monotonic() + left, metadata
+    return math.inf if left is None else time.monotonic() + left
 
 
 def credentials_of(context: Context) -> Credentials:

@@ -10,7 +10,7 @@ from inferloom.rpc.status import write_error
 from inferloom.serving.model import Model
 from inferloom.serving.records import new_id
 from inferloom.serving.replays import Write
-from inferloom.serving.request import InferenceRequest, Results, Run
+from inferloom.serving.request import Caller, InferenceRequest, Results, Run
 from inferloom_client import codec, shared_memory
 from inferloom_client.formats import pack, unpack
 from inferloom_client.framing import frame
@@ -21,14 +21,14 @@ class NativeRequest(InferenceRequest):
     def __init__(self, buffer: bytes) -> None:
         self._buffer = buffer
 
-    def decode(self, fallback_id: str) -> None:
+    def decode(self, caller: Caller) -> None:
         try:
             message, self.payloads = codec.parse(InferRequest, "inputs", self._buffer)
         except DecodeError:
             raise invalid_message(InferRequest) from None
         self._message = message
         self.model, self.version, self.outputs = message.model, version_of(message), message.outputs
-        self.id = message.id or fallback_id or new_id()
+        self.id = message.id or caller.request_id or new_id()
         self.timeout = message.timeout_microseconds / 1e6 or None
         if kind := message.WhichOneof("sequence_id"):
             self.sequence_id = getattr(message, kind)

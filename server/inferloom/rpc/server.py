@@ -117,9 +117,9 @@ class Server:
         self._health = _Health(stopping)
         self._names = [service.name for service in services]
         self._server.add_generic_rpc_handlers([_Methods(services)])
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, _Unregistered(self._server))
         listed = [*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(listed, self._server, _Pools())
+        reflection.enable_server_reflection(listed, _Unregistered(self._server), _Pools())
 
     async def start(self, listener: Listener) -> str:
         """Returns the address, whose port the system picks if it was 0."""
@@ -169,6 +169,16 @@ class _Methods(grpc.GenericRpcHandler):
 
     def service(self, details: grpc.HandlerCallDetails) -> grpc.RpcMethodHandler | None:
         return self._handlers.get(details.method)
+
+
+class _Unregistered:
+    """Adds a generated service by its generic handlers alone. Each registered method slows every call of the server."""
+
+    def __init__(self, server: grpc.aio.Server) -> None:
+        self.add_generic_rpc_handlers = server.add_generic_rpc_handlers
+
+    def add_registered_method_handlers(self, service: str, handlers: object) -> None:
+        """Its generic handlers have the same."""
 
 
 class _Health(health.aio.HealthServicer):

@@ -10,6 +10,7 @@ from google.protobuf.message import Message
 from inferloom.errors import InvalidArgumentError
 from inferloom.rpc.handlers import InferenceHandlers
 from inferloom.rpc.reading import parse, version_of
+from inferloom.serving.request import Caller
 from inferloom.serving.text.generation import GenerationRun, Piece
 from inferloom.serving.text.requests import SAMPLING_FIELDS, GenerationRequest, TextRequest
 from inferloom.serving.text.task import TextRun
@@ -41,7 +42,7 @@ class _Request(TextRequest):
 
 
 class _Embed(_Request):
-    def decode(self, fallback_id: str) -> None:
+    def decode(self, caller: Caller) -> None:
         if (message := self._read("embed", messages.EmbedRequest)).HasField("dimensions"):
             self._run = self._run._replace(dimensions=message.dimensions)
 
@@ -51,7 +52,7 @@ class _Embed(_Request):
 
 
 class _Rerank(_Request):
-    def decode(self, fallback_id: str) -> None:
+    def decode(self, caller: Caller) -> None:
         query = self._read("rerank", messages.RerankRequest).query
         self._run = self._run._replace(query=query)
 
@@ -61,7 +62,7 @@ class _Rerank(_Request):
 
 
 class _Classify(_Request):
-    def decode(self, fallback_id: str) -> None:
+    def decode(self, caller: Caller) -> None:
         self._read("classify", messages.ClassifyRequest)
 
     async def _write(self, version: int, values: np.ndarray, labels: Sequence[str], token_count: int) -> bytes:
@@ -74,7 +75,7 @@ class _Generate(GenerationRequest):
     def __init__(self, buffer: bytes) -> None:
         self._buffer, self.size = buffer, len(buffer)
 
-    def decode(self, fallback_id: str) -> None:
+    def decode(self, caller: Caller) -> None:
         message = parse(messages.GenerateRequest, self._buffer)
         self.model, self.version = message.model, version_of(message)
         given = {field.name: value for field, value in message.ListFields()}

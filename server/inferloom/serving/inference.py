@@ -41,12 +41,13 @@ class Inference:
 
     async def reply(self, request: InferenceRequest, caller: Caller) -> bytes:
         """For a transport that has its own way to tell of an error."""
-        record = Record(self._recorder, request, caller.request_id)
+        record = Record(self._recorder, request, caller)
         with self._tracer.follow(record, caller) if self._tracer else record:
-            self._access.require_use(caller.credentials)
+            if self._access.token is not None:
+                self._access.require_use(caller.credentials)
             if request.is_arriving:
                 await request.receive()
-            request.decode(caller.request_id)
+            request.decode(caller)
             return self._replay(request, caller, record) or await self._compute(request, caller, record)
 
     async def reply_or_error(self, request: InferenceRequest, caller: Caller) -> bytes:

@@ -222,6 +222,15 @@ class ModelMetrics:
         self._compute_seconds += seconds * len(waits)
         self._last_run = time.time()
 
+    def record_brief_run(self, seconds: float) -> None:
+        """A batch of one that did not wait."""
+        self.queue_duration.counts[0] += 1
+        self.batch_duration.observe(seconds)
+        self.batch_size.counts[0] += 1
+        self.batch_size.sum += 1
+        self._compute_seconds += seconds
+        self._last_run = time.time()
+
     def totals(self) -> Totals:
         return Totals(
             succeeded=self.requests["ok"],

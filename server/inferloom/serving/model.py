@@ -129,7 +129,7 @@ class Model:
         # A brief request takes less time than handing it to a thread and back.
         is_first = self._queue.is_idle and (start := time.monotonic()) < deadline and (not state or state.is_plain)
         if is_first and (results := self.engine.shortcuts.run(feeds, [*outputs, *carried])):
-            self.metrics.record_batch((0.0,), (end := time.monotonic()) - start)
+            self.metrics.record_brief_run((end := time.monotonic()) - start)
             note_brief_run(start, end)
             if state:
                 state.advance(results)

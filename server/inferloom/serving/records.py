@@ -7,7 +7,7 @@ import time
 from inferloom.errors import Error
 from inferloom.serving.metrics import Metrics, ModelMetrics, outcome_of
 from inferloom.serving.model import Model
-from inferloom.serving.request import InferenceRequest
+from inferloom.serving.request import Caller, InferenceRequest
 
 _log = logging.getLogger(__name__)
 
@@ -25,8 +25,13 @@ class Record:
     metrics: ModelMetrics | None = None
     version = reply_bytes = 0
 
-    def __init__(self, recorder: "Recorder", request: InferenceRequest, fallback_id: str) -> None:
-        self._recorder, self.request, self.fallback_id, self.start = recorder, request, fallback_id, time.monotonic()
+    def __init__(self, recorder: "Recorder", request: InferenceRequest, caller: Caller) -> None:
+        self._recorder, self.request, self._caller, self.start = recorder, request, caller, time.monotonic()
+
+    @property
+    def request_id(self) -> str:
+        """It may be empty."""
+        return self.request.id or self._caller.request_id
 
     def reached(self, model: Model) -> None:
         """It keeps no hold on the model, whose weights must be free to go while a request waits for its client."""
@@ -62,7 +67,7 @@ class Recorder:
             self._metrics.shared_bytes.inc(request.shared_bytes_read + request.shared_bytes_written)
         if not self._log_all and (error is None or not self._may_log_failure()):
             return
-        request_id = (request.id or record.fallback_id)[:_LONGEST_LOGGED_TEXT] or new_id()
+        request_id = record.request_id[:_LONGEST_LOGGED_TEXT] or new_id()
         reason = "" if error is None else str(error) if isinstance(error, Error) else type(error).__name__
         fields = {"request_id": request_id, "outcome": outcome, "seconds": round(seconds, 6)}
         if metrics:

@@ -39,19 +39,19 @@ class Replays:
             return None
         shortcut, places, parts = replay
         start = time.monotonic()
-        if not shortcut.turn.acquire(False):
+        if len(payloads) != len(places) or not shortcut.turn.acquire(False):
             return None
         try:
-            for place, payload in zip(places, payloads, strict=True):
-                place[:] = payload
+            for number, place in enumerate(places):
+                place[:] = payloads[number]
             if not shortcut.run():
                 return None
             reply = b"".join(parts)
-        except ValueError:  # The payloads are not as many or as long as the key says.
+        except ValueError:  # A payload is not as long as the key says.
             return None
         finally:
             shortcut.turn.release()
-        self._metrics.record_batch((0.0,), (end := time.monotonic()) - start)
+        self._metrics.record_brief_run((end := time.monotonic()) - start)
         note_brief_run(start, end)
         return reply
 

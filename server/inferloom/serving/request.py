@@ -87,8 +87,8 @@ class InferenceRequest(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def decode(self, fallback_id: str) -> None:
-        """Fills in the fields. `fallback_id` is the caller's, and may be empty."""
+    def decode(self, caller: Caller) -> None:
+        """Fills in the fields."""
 
     async def read_shared_memory(self) -> None:
         """Copies in the inputs that lie there. Called once, and only if the request uses it and may."""

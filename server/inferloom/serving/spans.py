@@ -118,7 +118,7 @@ def _headers(caller: Caller) -> dict[str, list[str]]:
 
 def _describe(span: trace.Span, record: Record, caller: Caller, timeline: Timeline) -> None:
     span.set_attribute("inferloom.transport", caller.transport)
-    if request_id := record.request.id or record.fallback_id:
+    if request_id := record.request_id:
         span.set_attribute("inferloom.request_id", _sendable(request_id))
     if record.metrics:
         span.set_attribute("inferloom.model", record.request.model)

@@ -1,4 +1,4 @@
-"""Reads a ModelInferRequest. Its header repeats from one request to the next, so that part is read once."""
+"""Reads the header of a ModelInferRequest. It repeats from one request to the next, so it is read once."""
 
 import math
 from collections.abc import Mapping
@@ -7,17 +7,14 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from google.protobuf.message import DecodeError
 
 from inferloom.errors import InvalidArgumentError
 from inferloom.rpc.open.regions import Range
-from inferloom.rpc.reading import invalid_message
 from inferloom.serving import open_tensors
 from inferloom.serving.sequences import SequenceId
 from inferloom_client import codec
 from inferloom_client.v1.open_inference_pb2 import InferParameter, InferTensorContents, ModelInferRequest
 
-_RAW = ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER
 _LONGEST_CACHED_BYTES = 1024
 _CONTENTS = {
     "BOOL": "bool_contents",
@@ -66,20 +63,6 @@ class Header:
     sequence: SequenceId
     start: bool
     end: bool
-
-
-def split(buffer: bytes) -> tuple[str, bytes, list[codec.Payload]]:
-    """A request's id, the rest for `read_header`, and its raw entries, which are views if they are large."""
-    carved = codec.carve_repeated(buffer, _RAW)
-    try:
-        request = ModelInferRequest.FromString(carved[0] if carved else buffer)
-    except DecodeError:
-        raise invalid_message(ModelInferRequest) from None
-    id, raw = request.id, request.raw_input_contents
-    payloads = carved[1] if carved else raw[:]
-    request.id = ""
-    del raw[:]
-    return id, request.SerializeToString(), payloads  # type: ignore[return-value]
 
 
 def read_header(rest: bytes) -> Header:

@@ -5,14 +5,14 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 
 from inferloom.errors import InvalidArgumentError
-from inferloom.rpc.open import headers, replies
+from inferloom.rpc.open import headers, layouts, replies
 from inferloom.rpc.open.headers import Header, Output
 from inferloom.rpc.open.regions import Region, Regions
 from inferloom.rpc.status import explain
 from inferloom.serving import open_tensors
 from inferloom.serving.model import Model
 from inferloom.serving.replays import ReplayKey, Write
-from inferloom.serving.request import InferenceRequest, Results, Run
+from inferloom.serving.request import Caller, InferenceRequest, Results, Run
 from inferloom_client.codec import Payload
 
 # Copying less than this to or from shared memory takes less time than handing the job to a thread.
@@ -98,11 +98,10 @@ class OpenRequest(InferenceRequest):
 
 class GrpcRequest(OpenRequest):
     def __init__(self, registered: Regions, on_stream: bool, buffer: bytes) -> None:
-        super().__init__(registered)
-        self._on_stream, self._buffer = on_stream, buffer
+        self._registered, self._on_stream, self._buffer = registered, on_stream, buffer
 
-    def decode(self, fallback_id: str) -> None:
-        self.id, rest, self.payloads = headers.split(self._buffer)
+    def decode(self, caller: Caller) -> None:
+        self.id, rest, self.payloads = layouts.split(self._buffer)
         self._take(headers.read_header(rest), len(self._buffer), ("open", rest))
 
     def encode_error(self, error: Exception) -> bytes:
