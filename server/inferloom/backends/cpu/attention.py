@@ -25,6 +25,7 @@ from inferloom.backends.cpu.functions import exp_of_negative, stored_type, unpac
 from inferloom.backends.cpu.microkernels import LINE_BYTES, WORD, Method, Operands
 from inferloom.backends.cpu.target import Target
 from inferloom.backends.cpu.tiles import Tiles, row_tiles
+from inferloom.backends.cpu.transposing import transposed
 from inferloom.backends.lowering.binding import Address
 from inferloom.backends.lowering.launches import Attention, Launch
 from inferloom.backends.lowering.terms import FLOAT32, INDEX, Load, load
@@ -182,7 +183,7 @@ class _Attention(Generator):
             column = self._keys.at((key - key % widest) * self._depth + key % widest, F32)
             for piece in head.vectors(-1, 0, self._steps, self._steps):
                 square = [self._read(row, core.k, piece, self._in_words) for row in rows]
-                for lane, line in enumerate(_transposed(square)):
+                for lane, line in enumerate(transposed(square)):
                     column.at((piece.position[-1] + lane) * widest, F32).store(line)
 
     def _score(self, request: Request, row: Value, height: Value, length: Value) -> None:
@@ -266,18 +267,3 @@ def _row(place: Place, access: Load) -> Value:
     """A shift finds a key in its page."""
     shift = 0 if access.shift is None else place.value(access.shift)
     return place.address(access).at(shift, stored_type(access.buffer.dtype))
-
-
-def _transposed(rows: list[Value]) -> list[Value]:
-    """A square of vectors, by swapping the off-diagonal blocks of ever smaller squares."""
-    lanes = len(rows)
-    size = lanes // 2
-    while size:
-        upper = [lane + lanes - size if lane & size else lane for lane in range(lanes)]
-        lower = [lane + lanes if lane & size else lane + size for lane in range(lanes)]
-        rows = [
-            rows[row - size].shuffled(lower, rows[row]) if row & size else rows[row].shuffled(upper, rows[row + size])
-            for row in range(lanes)
-        ]
-        size //= 2
-    return rows

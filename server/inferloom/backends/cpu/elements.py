@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from inferloom.backends.cpu.abi import Request
 from inferloom.backends.cpu.builder import I32, I64, POINTER, Function, Integer, Value
@@ -97,11 +99,25 @@ class Place(Scope[Integer, Value]):
         start = self.request.pointer(Address(access.buffer, access.offset))
         return start.at(offset, stored_type(access.buffer.dtype))
 
+    def stored(self, term: Term, dtype: np.dtype) -> Value:
+        """Its bits in a buffer of this type. A copy keeps every one, such as those of a half-precision NaN."""
+        if isinstance(term, Load) and term.buffer.dtype == dtype:
+            return self._read(term)
+        return packed(self.value(term), dtype)
+
+    def store_interleaved(self, target: Load, planes: Sequence[Value]) -> None:
+        """The first lane of each, then the second of each, and so on."""
+        count, lanes = len(planes), self.lanes
+        joined = [plane.splat(lanes) for plane in planes]
+        while len(joined) > 1:
+            pairs = itertools.zip_longest(joined[::2], joined[1::2])
+            joined = [a.shuffled(range(2 * a.type.lanes), b) for a, b in pairs]
+        mask = None if self.mask is None else self.mask.shuffled([index // count for index in range(count * lanes)])
+        picks = [plane * lanes + lane for lane in range(lanes) for plane in range(count)]
+        self.address(target).store(joined[0].shuffled(picks), mask)
+
     def store(self, target: Load, term: Term) -> None:
-        dtype = target.buffer.dtype
-        # A copy keeps every bit, such as those of a half-precision NaN.
-        is_copy = isinstance(term, Load) and term.buffer.dtype == dtype
-        bits = self._read(term) if is_copy and isinstance(term, Load) else packed(self.value(term), dtype)
+        bits = self.stored(term, target.buffer.dtype)
         guard, shift = (None if part is None else self.value(part) for part in (target.guard, target.shift))
         if self.vector_axis is None:
             with contextlib.nullcontext() if guard is None else self.code.when(guard):

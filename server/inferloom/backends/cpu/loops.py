@@ -39,20 +39,25 @@ def loop_kernel(launch: Launch, target: Target) -> Kernel:
 
     outer = {axis: size for axis, size in extents.items() if axis not in inner}
     last, length = outer.popitem() if outer else (-1, 1)
-    step = lanes if last == vector_axis else 1
+    is_interleaved = vector_axis is None and _interleaves(launch, last, inner)
+    step = lanes if last == vector_axis or is_interleaved else 1
     for request, first, stop in generator.spans(*generator.share(generator.units)):
         extent = request.size(length)
         for line, low, high in generator.runs(first, stop, divide_up(extent, step)):
             start = Place(generator.code, request, lanes).located(line, outer)
             start.hoist(term, [last, *inner])
-            if last == vector_axis:
+            if last == vector_axis or is_interleaved:
                 units = start.vectors(last, low * step, generator.code.minimum(high * step, extent), length)
             else:
                 units = (start.at({last: index}) for index in generator.code.range(low, high))
             for unit in units:
                 unit.hoist(term, list(inner))
-                for place in unit.nest(inner, vector_axis if vector_axis in inner else None):
-                    place.store(destination, term)
+                places = unit.nest(inner, vector_axis if vector_axis in inner else None)
+                if is_interleaved:
+                    unit.store_interleaved(destination, [place.stored(term, launch.target.dtype) for place in places])
+                else:
+                    for place in places:
+                        place.store(destination, term)
 
     outer_count = sizes.product(outer.values()) * sizes.ceiling_divide(length, step)
     count = outer_count * sizes.minimum(sizes.product(inner.values()), 1)
@@ -113,6 +118,16 @@ def _vector_axis(extents: Mapping[int, Size], term: Term) -> int | None:
         return None
     is_taken = any(fastest in each.axes and axis_to_vectorise(each) is not None for each in _reductions(term))
     return None if is_taken else fastest
+
+
+def _interleaves(launch: Launch, axis: int, inner: Mapping[int, Size]) -> bool:
+    """Whether it joins a few planes, as in putting an image's colours last. Its vectors then run along `axis`."""
+    if len(inner) != 1 or _reductions(launch.term):
+        return False
+    ((short, count),), strides = inner.items(), load(launch.target).strides
+    loads = [each for each in walk(launch.term) if isinstance(each, Load)]
+    are_planes = all(each.shift is None and each.strides.get(axis, 1) == 1 for each in loads)
+    return are_planes and isinstance(count, int) and (strides.get(short), strides.get(axis)) == (1, count)
 
 
 def _registers(extents: Mapping[int, Size], term: Term, axis: int | None, target: Target) -> int:

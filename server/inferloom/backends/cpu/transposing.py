@@ -40,7 +40,7 @@ def transposing_kernel(launch: Launch, target: Target) -> Kernel | None:
                 whole = code.select(top + side <= height, width - width % side, 0)
                 for left in code.range(0, whole, side):
                     corners = (start.at({down: top, across: left + column}).address(source) for column in range(side))
-                    for row, values in enumerate(_transposed([each.load(F32.by(side)) for each in corners])):
+                    for row, values in enumerate(transposed([each.load(F32.by(side)) for each in corners])):
                         start.at({down: top + row, across: left}).address(destination).store(values)
                 for column in code.range(whole, width):
                     for index in code.range(top, code.minimum(top + side, height)):
@@ -49,7 +49,7 @@ def transposing_kernel(launch: Launch, target: Target) -> Kernel | None:
     return generator.finish(launch.name, lines * strips * sizes.minimum(wide, 1), lines * tall * wide * _ELEMENT_WORK)
 
 
-def _transposed(square: list[Value]) -> list[Value]:
+def transposed(square: list[Value]) -> list[Value]:
     """Each round swaps one bit of an element's row with the same bit of its lane."""
     side = len(square)
     for bit in (1 << power for power in range(side.bit_length() - 1)):
