@@ -79,7 +79,7 @@ class Generator:
     largest_literal = math.inf
 
     def __init__(self, target: Target) -> None:
-        self.target, self.module, self._arguments = target, Module(), Arguments(len(Row))
+        self.target, self.module, self._arguments = target, Module(target.rounds_to_bfloat16), Arguments(len(Row))
         self.code: Function = self.module.function(ENTRY, POINTER, I64, I64, POINTER)
         job, self.task, self.tasks, scratch = self.code.parameters
         self._count, self._row = job.at(Job.COUNT).load(), job.at(Job.ROW).load()

@@ -25,6 +25,7 @@ from inferloom.backends.cpu.jumps import TARGET, jump_kernel, kept_through
 from inferloom.backends.cpu.loops import loop_kernel, sweep_kernel
 from inferloom.backends.cpu.memory import Memory, Weights, adopt
 from inferloom.backends.cpu.methods import BFLOAT16, product_kernels
+from inferloom.backends.cpu.microkernels import WORD
 from inferloom.backends.cpu.overwriting import overwritten
 from inferloom.backends.cpu.pool import the_pool
 from inferloom.backends.cpu.recurrence import has_tiles, recurrent_kernel
@@ -59,8 +60,8 @@ class CpuBackend(Backend):
         super().__init__(settings)
         chosen = target or host()
         assert chosen is not None
-        self._target = chosen
         self._is_reduced = settings.precision == "bf16" and chosen.multiplies_bfloat16 and not chosen.has_slow_bfloat16
+        self._target = replace(chosen, rounds_to_bfloat16=self._is_reduced)
         self._has_told = settings.precision == "fp32" or self._is_reduced
         self._cache, self._memory, self._weights = KernelCache(settings.cache_dir), memory or Memory(), Weights()
         threads = min(settings.threads or usable_cores(), usable_cores())
@@ -88,7 +89,7 @@ class CpuBackend(Backend):
     def compile(self, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], progress: Progress) -> Stage:
         with building(self._cache) as build:
             with self._weights.packing():
-                program = lowering.lower(nodes, outputs, self._operand_type, keep=self._weights.get)
+                program = lowering.lower(nodes, outputs, self._operand_type, WORD.itemsize, self._weights.get)
                 # Writing the kernels counts as the first half, and waiting for LLVM as the second.
                 total = 2 * len(program.launches)
                 compiled, kernels = self._write(program, build, lambda done: progress("compiling", done, total))

@@ -17,14 +17,15 @@ import numpy as np
 
 
 class Type(NamedTuple):
-    # f: floating point, i: signed, u: unsigned, b: boolean, p: pointer.
+    # f: floating point, h: bfloat16, i: signed, u: unsigned, b: boolean, p: pointer.
     kind: str
     bits: int
     lanes: int = 1
 
     @functools.cache  # noqa: B019
     def __str__(self) -> str:
-        name = {"f": {16: "half", 32: "float", 64: "double"}.get(self.bits), "p": "ptr"}.get(self.kind, f"i{self.bits}")
+        floating = {16: "half", 32: "float", 64: "double"}.get(self.bits)
+        name = {"f": floating, "h": "bfloat", "p": "ptr"}.get(self.kind, f"i{self.bits}")
         return f"<{self.lanes} x {name}>" if self.lanes > 1 else str(name)
 
     @functools.cache  # noqa: B019
@@ -39,7 +40,7 @@ class Type(NamedTuple):
 
 
 BOOL, BYTE, I32, I64, POINTER = Type("b", 1), Type("u", 8), Type("i", 32), Type("i", 64), Type("p", 64)
-F32, F64 = Type("f", 32), Type("f", 64)
+F32, F64, BFLOAT = Type("f", 32), Type("f", 64), Type("h", 16)
 
 
 class Value:
@@ -132,7 +133,7 @@ class Value:
         source, target = self.type, type_.by(self.type.lanes)
         if target.kind == "b":
             return self if source.kind == "b" else ~self.equals(0)
-        if source.kind == "f" and target.kind != "f":
+        if source.kind == "f" and target.kind in "iu":
             # Out of range the result is arbitrary, but it must still be one number.
             how = "fptosi" if target.kind == "i" else "fptoui"
             return self.function.emit(target, f"freeze {self._cast(how, target)}")
@@ -365,7 +366,8 @@ class Loop(NamedTuple):
 
 
 class Module:
-    def __init__(self) -> None:
+    def __init__(self, rounds_to_bfloat16: bool = False) -> None:
+        self.rounds_to_bfloat16 = rounds_to_bfloat16
         self.declarations: dict[str, str] = {}
         self._functions: list[Function] = []
 

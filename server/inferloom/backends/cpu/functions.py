@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from inferloom.backends.cpu.builder import BYTE, F32, F64, I32, Type, Value
+from inferloom.backends.cpu.builder import BFLOAT, BYTE, F32, F64, I32, Type, Value
 
 # (e^r - 1 - r) / r^2 for |r| <= ln(2) / 2.
 _EXP = (0.499999935, 0.166665207, 0.0416683873, 0.00836870986, 0.00138146155)
@@ -61,6 +61,8 @@ def unpacked(bits: Value, dtype: np.dtype) -> Value:
 
 def packed(x: Value, dtype: np.dtype) -> Value:
     """`x` converted to `dtype`, as it is stored."""
+    if dtype.name == "bfloat16" and x.function.module.rounds_to_bfloat16:
+        return x.to(F32).to(BFLOAT).viewed(stored_type(dtype))
     if dtype.name == "bfloat16":
         bits = x.to(F32).viewed(Type("u", 32))
         nearest = bits + 0x7FFF + ((bits >> 16) & 1)

@@ -18,10 +18,11 @@ from inferloom.backends.cpu.microkernels import WORD, Method
 from inferloom.backends.cpu.packing import in_words, is_weights, key_of, packed_weights, packing_launch
 from inferloom.backends.cpu.pairing import paired
 from inferloom.backends.cpu.patches import (
-    INTEGER_PATCH,
+    SMALL_PATCH,
     Patch,
     float_patch,
-    integer_filters,
+    narrow_filters,
+    suits_bfloat16,
     suits_integers,
     transformed_filters,
 )
@@ -66,7 +67,7 @@ def product_kernels(
         given = choice.of_floats() if product.zero_points is None else choice.of_integers(*product.zero_points)
         yield from choice.kernels_before()
         if choice.is_winograd:
-            yield winograd_kernel(given, table(given.tiles), INTEGER_PATCH)
+            yield winograd_kernel(given, table(given.tiles), SMALL_PATCH)
         else:
             yield ProductGenerator(given, table(given.tiles)).write()
 
@@ -109,6 +110,8 @@ class _Choice:
     def of_floats(self) -> Multiplication:
         product = self._product
         if product.a.buffer.dtype == BFLOAT16 and self._fits_words(2):
+            if suits_bfloat16(product):
+                return self._in_small_patches(product, Method.BF16, product.b.array())
             return self._in_words(product, Method.BF16, lambda: product.b.array().astype(BFLOAT16), BFLOAT16)
         tiles = Tiles.streaming(self._target, product.b.dtype)
         return self.plain(replace(product, a=self._converted(tiles.dtype, lambda x: x)), tiles)
@@ -142,7 +145,7 @@ class _Choice:
         if is_x86 and (self._fits_words(2) or self._groups == 1):
             a = self._converted(_INT16, lambda x: x.to(INT32) - a_zero)
             if suits_integers(product, centred_weights):
-                return self._in_patches(replace(product, a=a), centred_weights, recipe)
+                return self._in_small_patches(replace(product, a=a), Method.INT16, centred_weights, recipe)
             return self._in_words(replace(product, a=a), Method.INT16, lambda: centred_weights, _INT16, recipe)
         a = self._converted(INT32, lambda x: x.to(INT32) - a_zero)
         centred = View.of(centred_weights, (key_of(b), recipe))
@@ -187,15 +190,15 @@ class _Choice:
         panels = packed_weights(self._weights, product, tiles, self._taps * words, matrices, recipe)
         return Multiplication(replace(self._launch, core=product), tiles, panels, words, self.zeros(dtype))
 
-    def _in_patches(self, product: Product, b: np.ndarray, recipe: Any) -> Multiplication:
+    def _in_small_patches(self, product: Product, method: Method, b: np.ndarray, recipe: Any = None) -> Multiplication:
         assert product.image is not None
-        (x, window), self.is_winograd = product.image, True
+        (x, window), dtype, self.is_winograd = product.image, product.a.buffer.dtype, True
         product = replace(product, image=(replace(x, buffer=product.a.buffer), window))
-        tiles, words = Tiles.streaming(self._target, WORD, Method.INT16), _static(product.depth) // 2
+        tiles, words = Tiles.streaming(self._target, WORD, method), _static(product.depth) // 2
         panels = packed_weights(
-            self._weights, product, tiles, 16 * words, lambda: in_words(integer_filters(b)), (recipe, "Winograd")
+            self._weights, product, tiles, 16 * words, lambda: in_words(narrow_filters(b, dtype)), (recipe, "Winograd")
         )
-        return Multiplication(replace(self._launch, core=product), tiles, panels, words, self.zeros(_INT16))
+        return Multiplication(replace(self._launch, core=product), tiles, panels, words, self.zeros(dtype))
 
     def _in_bytes(self, a_zero: Term, b: np.ndarray, recipe: Any) -> Multiplication:
         """The instruction takes A unsigned and as it is, so its zero point times each column's sum comes off after."""

@@ -62,8 +62,8 @@ class Cut(NamedTuple):
 
 
 Patch = tuple[Cut, ...]
-# Its B', A' and 2 G are whole numbers.
-INTEGER_PATCH = (Cut(2, 3),) * 2
+# For operands of 16 bits. Its B', A' and 2 G are whole numbers, and a larger one's error would be too much in bfloat16.
+SMALL_PATCH = (Cut(2, 3),) * 2
 
 
 def float_patch(product: Product) -> Patch | None:
@@ -71,15 +71,27 @@ def float_patch(product: Product) -> Patch | None:
     if product.image is None or not is_weights(product.b) or not product.b.dtype == product.a.buffer.dtype == FLOAT32:
         return None
     best = _fastest(product, list(_candidates(product.image[1])))
-    return best if best and is_finite(b := product.b.array()) and not is_whole(b) else None
+    return best if best and _may_round(product.b.array()) else None
+
+
+def suits_bfloat16(product: Product) -> bool:
+    return _suits_small_patch(product) and _may_round(product.b.array())
 
 
 def suits_integers(product: Product, filters: np.ndarray) -> bool:
     """Whether it is faster in patches, and its sums fit. The zero points have been taken from `filters`."""
-    if product.image is None or filters.shape[-2] % 2 or [each.taps for each in product.image[1]] != [3, 3]:
+    if not _suits_small_patch(product):
         return False
-    largest = np.abs(filters).reshape(-1, filters.shape[-1]).sum(0, np.int64).max()
-    return bool(_fastest(product, [INTEGER_PATCH]) and largest * 255 * 4 < 2**31)
+    return bool(np.abs(filters).reshape(-1, filters.shape[-1]).sum(0, np.int64).max() * 255 * 4 < 2**31)
+
+
+def _suits_small_patch(product: Product) -> bool:
+    taps = [each.taps for each in product.image[1]] if product.image else []
+    return taps == [3, 3] and sizes.typical(product.depth) % 2 == 0 and bool(_fastest(product, [SMALL_PATCH]))
+
+
+def _may_round(filters: np.ndarray) -> bool:
+    return is_finite(filters) and not is_whole(filters)
 
 
 def _candidates(window: Sequence[Slide]) -> Iterator[Patch]:
@@ -126,6 +138,7 @@ def transformed_filters(filters: np.ndarray, patch: Patch, channels: int) -> np.
     return points.transpose(2, 1, 0, 3).reshape(1, len(matrix), pieces * channels, -1)
 
 
-def integer_filters(filters: np.ndarray) -> np.ndarray:
-    """Four times too large."""
-    return (4 * transformed_filters(filters, INTEGER_PATCH, filters.shape[-2])).astype(np.int16)
+def narrow_filters(filters: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """For the small patch. Integers are four times too large."""
+    points = transformed_filters(filters, SMALL_PATCH, filters.shape[-2])
+    return (4 * points if dtype.kind == "i" else points).astype(dtype)

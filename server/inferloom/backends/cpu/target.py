@@ -29,6 +29,8 @@ class Target:
     throttles: bool = False
     # Whether its bfloat16 instruction, though present, multiplies more slowly than float32's.
     has_slow_bfloat16: bool = False
+    # Whether it may use its own conversion to bfloat16, which takes subnormal numbers for 0 as its products do.
+    rounds_to_bfloat16: bool = False
 
     def lanes(self, bits: int = 32) -> int:
         return self.vector_bits // bits

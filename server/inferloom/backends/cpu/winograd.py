@@ -23,12 +23,12 @@ from inferloom.backends.cpu.abi import Kernel
 from inferloom.backends.cpu.blocks import Blocked, Multiplication
 from inferloom.backends.cpu.builder import F32, POINTER, Integer, Value, divide_up
 from inferloom.backends.cpu.elements import Place
-from inferloom.backends.cpu.functions import type_of
-from inferloom.backends.cpu.microkernels import Operands
+from inferloom.backends.cpu.functions import packed, stored_type, type_of, unpacked
+from inferloom.backends.cpu.microkernels import WORD, Operands
 from inferloom.backends.cpu.patches import Patch
 from inferloom.backends.cpu.tiles import prefetching_tiles
 from inferloom.backends.lowering.binding import Address
-from inferloom.backends.lowering.terms import FLOAT32, INDEX, load
+from inferloom.backends.lowering.terms import FLOAT32, INDEX, load, working_type
 from inferloom.graph import sizes
 
 # A block is whole tiles, tall or not. It has more of them, up to a point, if its transformed inputs stay this few.
@@ -45,13 +45,13 @@ class _Winograd(Blocked):
         self._image, self._sides, lanes = product.image[0], given.launch.target.shape, given.tiles.lanes
         self._cuts, self._window = dict(enumerate(patch, 2)), dict(enumerate(product.image[1], 2))
         self._points, self._pieces = math.prod(cut.span for cut in patch), math.prod(cut.pieces for cut in patch)
-        # Memory is counted in words of 32 bits, which hold two of the inputs if they are integers.
+        # Memory is counted in words of 32 bits, which hold two transformed inputs unless those are float32.
         self._words = sizes.typical(given.depth)
         self._depth = divide_up(self._pieces * self._words, lanes) * lanes + lanes * (self._words % lanes > 0)
         rows = {axis: cut.patches(self._sides[axis], self._window[axis].dilation) for axis, cut in self._cuts.items()}
         block = min(max(_CACHED_INPUTS // (_BLOCK * self._points * self._depth), 1) * _BLOCK, _LARGEST_BLOCK)
         super().__init__(given, table, {0: self._sides[0]} | rows, block)
-        self._input, self._sum = type_of(product.a.buffer.dtype), type_of(given.tiles.dtype)
+        self._sum = type_of(given.tiles.dtype)
         self._vector = self._sum.by(lanes)
         # The extra vector keeps the patches out of each other's sets in the cache.
         self._input_step, self._sum_step = (self._points * each + lanes for each in (self._depth, self._width))
@@ -87,17 +87,19 @@ class _Winograd(Blocked):
 
     def _begin_row(self, place: Place, slot: Value) -> None:
         code, matrices = self.code, [cut.matrices()[0] for cut in self._cuts.values()]
+        dtype, channels = self._product.a.buffer.dtype, sizes.typical(self._product.depth)
+        kept = dtype if self._tiles.storage == WORD else FLOAT32
+        stored = stored_type(dtype).by(self.target.lanes(8 * working_type(dtype).itemsize))
         self._pointers.at(slot).store(patch := self._inputs.at(slot * self._input_step, F32))
         for piece in code.range(0, self._pieces):
             self._find_pixels(place, piece)
-            for part in place.vectors(-1, 0, self._words, self._words):
-                word = part.position[-1]
-                pixels = [
-                    self._pixels.at(number).load(POINTER).at(word, F32).load(self._vector, part.mask)
-                    for number in range(self._points)
-                ]
-                for point, value in enumerate(_transformed(matrices, [each.viewed(self._input) for each in pixels])):
-                    patch.at(piece * self._words + word + point * self._depth, F32).store(value)
+            for part in Place(code, place.request, stored.lanes).vectors(-1, 0, channels, channels):
+                channel = part.position[-1]
+                pixels = (self._pixels.at(number).load(POINTER).at(channel, stored) for number in range(self._points))
+                values = _transformed(matrices, [unpacked(each.load(stored, part.mask), dtype) for each in pixels])
+                first = patch.at(piece * channels + channel, stored_type(kept))
+                for point, value in enumerate(values):
+                    first.at(point * self._depth, F32).store(packed(value, kept))
 
     def _find_pixels(self, place: Place, piece: Value) -> None:
         code, request, x = self.code, place.request, self._image

@@ -148,10 +148,12 @@ def convolved(
         # In a padded copy, the taps of the last axis and their channels make one run.
         margins = {axis: slide.before for axis, slide in enumerate(window, 2) if not slide.is_inside}
         room = [slide.reach for slide in window]
-        if site.alignment > 1 and weights.buffer.constant is not None and weights.is_static and not zero_points:
+        elements = site.alignment // dtype.itemsize
+        if elements > 1 and weights.buffer.constant is not None and weights.is_static and not zero_points:
             # With channels of zeros, and room at the end of each line, every run starts at an aligned address.
-            elements = site.alignment // dtype.itemsize
             wide = _rounded_up(depth, elements // math.gcd(elements, window[-1].stride))
+            # Elements of 16 bits are multiplied in pairs.
+            wide += wide * window[-1].taps % 2 * (dtype.itemsize == 2)
             room[-1] = _rounded_up(room[-1], elements // math.gcd(elements, wide))
             weights = View.of(np.pad(weights.array(), [(0, 0), (0, wide - depth), *[(0, 0)] * len(kernel)]), None)
             depth, margins = wide, {1: 0, rank - 1: 0} | margins
