@@ -27,7 +27,9 @@ from tests.runtime.kernel_cases import CASES
 PLAIN = [target for target in TARGETS if target.runs_here]
 EXTENDED = [target.extended("avxvnni" if target.vector_bits == 256 else "avx512vnni") for target in TARGETS[:2]]
 BFLOAT16 = TARGETS[0].extended("avx512bf16")
-PAIRING = [replace(each, pairs=True) for each in PLAIN[:2]]
+PAIRING = [replace(each, pairs=True) for each in PLAIN if "fma" in each.needs]
+SKIPPING = [replace(each, skips_zeros=True) for each in PLAIN if "fma" in each.needs]
+needs_avx2 = pytest.mark.skipif(not PAIRING, reason="needs AVX2")
 RANDOM = np.random.default_rng(2)
 
 
@@ -118,15 +120,11 @@ def test_depthwise(target, case):
     check_against_reference(network, case.model, case.requests)
 
 
-SKIPPING = replace(TARGETS[1], skips_zeros=True)
-needs_avx2 = pytest.mark.skipif(not SKIPPING.runs_here, reason="needs AVX2")
-
-
 def is_sparse(network):
     return any(kernel.endswith("(sparse)") for kernel in kernels(network))
 
 
-@needs_avx2
+@pytest.mark.parametrize("target", SKIPPING, ids=by_name)
 @pytest.mark.parametrize(
     "case",
     [
@@ -137,17 +135,17 @@ def is_sparse(network):
     ],
     ids=by_name,
 )  # fmt: skip
-def test_skipping_zeros(case):
-    network = on_cpu(SKIPPING)(case.model)
+def test_skipping_zeros(target, case):
+    network = on_cpu(target)(case.model)
     assert is_sparse(network)
     check_against_reference(network, case.model, case.requests)
 
 
-@needs_avx2
-def test_a_row_has_the_same_bits_whatever_zeros_its_neighbours_have():
+@pytest.mark.parametrize("target", SKIPPING, ids=by_name)
+def test_a_row_has_the_same_bits_whatever_zeros_its_neighbours_have(target):
     w = RANDOM.standard_normal((200, 64), np.float32)
     w[0] = -1e-30
-    network = on_cpu(SKIPPING)(build("r = Relu(x); y = MatMul(r, w)", {"x": "float[m,200]"}, {"w": w}))
+    network = on_cpu(target)(build("r = Relu(x); y = MatMul(r, w)", {"x": "float[m,200]"}, {"w": w}))
     assert is_sparse(network)
     x = RANDOM.standard_normal((60, 200), np.float32) + np.float32(RANDOM.uniform(-3, 2, (60, 1)))
     x[7], x[8], x[20, 5] = -1, 1, np.nan
@@ -163,7 +161,7 @@ def test_a_row_has_the_same_bits_whatever_zeros_its_neighbours_have():
 def test_zeros_are_not_skipped_where_they_are_rare_or_a_weight_is_infinite(rectifier, weight):
     w = RANDOM.standard_normal((64, 64), np.float32)
     w[3, 4] = weight
-    network = on_cpu(SKIPPING)(build(f"r = {rectifier}(x); y = MatMul(r, w)", {"x": "float[m,64]"}, {"w": w}))
+    network = on_cpu(SKIPPING[0])(build(f"r = {rectifier}(x); y = MatMul(r, w)", {"x": "float[m,64]"}, {"w": w}))
     assert not is_sparse(network)
     assert np.isnan(network.run({"x": np.zeros((1, 64), np.float32)})["y"][0, 4]) == np.isinf(weight)
 
@@ -248,6 +246,7 @@ def test_pairing_is_accurate_in_every_row_and_column(target, x, w):
     assert (np.abs(network.run({"x": x})["y"] - x @ w) <= 2e-5 * np.maximum(typical, np.abs(x @ w))).all()
 
 
+@needs_avx2
 @pytest.mark.parametrize(
     "w", [np.eye(768, 192), W * (RANDOM.random(W.shape) < 0.5), W * 1e20, np.where(W > 4, np.inf, W)]
 )
@@ -263,6 +262,7 @@ def with_weights(place, value):
     return w.astype(np.float32)
 
 
+@needs_avx2
 @pytest.mark.parametrize(
     "w", [with_weights(np.s_[5, :96], 0), with_weights(np.s_[5, 0], 1e6), with_weights(np.s_[:400, 7], 0)]
 )
@@ -273,6 +273,7 @@ def test_a_huge_input_or_weight_spares_the_results_that_do_not_depend_on_it(w):
     assert_close({"y": y[:, 7].copy()}, {"y": np.float32(x.astype(float) @ w[:, 7])})
 
 
+@needs_avx2
 @pytest.mark.parametrize(
     ("body", "x", "w"), [("MatMul(x, w)", (100, 100), (100, 200)), ("Conv(x, w)", (2, 64, 99), (64, 64, 3))]
 )
@@ -390,6 +391,7 @@ REDUCED = [
     *PAIRED,
     convolution(32, 24, [1, 1, 1, 1]),
     convolution(3, 8, [1, 1, 1, 1]),
+    convolution(33, 8, [1, 1, 1, 1]),
     Case("product of inputs", "y = MatMul(a, b)", {"a": "float[m,8]", "b": "float[8,m]"}, ROWS),
     *(Case(f"attention of {d}", _ATTENTION, {"x": f"float[2,m,{d}]"}, ROWS, {"w": RANDOM.normal(0, 0.03, (d, d)).astype("f")}) for d in (34, 7)),
 ]  # fmt: skip
@@ -402,6 +404,23 @@ def test_bfloat16(case):
     check_against_reference(network, case.model, case.requests, 1e-2)
     feeds = case.requests[-1]
     assert not np.allclose(network.run(feeds)["y"], reference(case.model).run(feeds)["y"], 1e-5, 1e-5)
+
+
+@pytest.mark.skipif(not BFLOAT16.runs_here, reason="this processor has no bfloat16 instructions")
+@pytest.mark.parametrize("case", [convolution(64, 48, [1, 1, 1, 1]), convolution(86, 70, [0, 2, 0, 1])], ids=by_name)
+def test_winograd_in_bfloat16(case):
+    network = on_cpu(BFLOAT16)(case.model, precision="bf16")
+    assert kernels(network)[-1] == "Conv+Relu (Winograd)"
+    check_against_reference(network, case.model, case.requests, 1e-2)
+
+
+@pytest.mark.parametrize("target", PLAIN, ids=by_name)
+@pytest.mark.parametrize(("kind", "planes"), [("float", 2), ("float", 3), ("float16", 4), ("uint8", 3), ("int64", 3)])
+def test_a_few_planes_are_interleaved(target, kind, planes):
+    body = "p = Pad(x, pads); y = Transpose<perm=[0,2,3,1]>(p)"
+    given = {"x": f"{kind}[n,{planes},h,w]"}
+    case = Case("planes", body, given, IMAGES, {"pads": np.array([0, 0, 1, 19, 0, 0, 2, 1])})
+    check_against_reference(on_cpu(target)(case.model), case.model, case.requests)
 
 
 @pytest.mark.parametrize("target", [PLAIN[0], replace(host(), has_slow_bfloat16=True)], ids=["absent", "slow"])

@@ -6,7 +6,7 @@
                     |  step         |
                     +---------------+
     A: pointers     +---------------+
-    row 0 ------->  | accumulators  |  up to 3, 6 or 8; see tiles.py
+    row 0 ------->  | accumulators  |  up to 3, 6, 8 or 10; see tiles.py
     row 5 ------->  +---------------+
 
 A is read where it lies, through one pointer per row and tap, so rows may come from any request and a convolution needs
@@ -157,23 +157,25 @@ class _Tile:
             result = code.multiply_add(a, b, total) if total.type.kind == "f" else total + a * b
         return result
 
+    def _add_in_place(self, row: int, vector: int, a: Value, b: Value) -> None:
+        """In the order written. Left to choose, LLVM moves sums between registers until it must spill some."""
+        total, instruction = self._totals[row, vector], 'asm sideeffect "vfmadd231ps $2, $1, $0", "=v,v,v,0"'
+        total.value = self._code.emit(self._sum, f"call {self._sum} {instruction}({a}, {b}, {total.value})")
+
 
 class _PairedTile(_Tile):
     def _multiply(self) -> None:
-        a = self._rows_of(0)
-        for k in self._code.range(0, self._given.depth, self._tiles.stretch):
-            for piece in range(2):
-                self._prefetch(piece, 2)
-                self._pair(a, k + 3 * piece)
-                self._step(a, k + (3 * piece + 2), self._b_step)
-
-    def _pair(self, a: list[Value], k: Value) -> None:
-        first, second = self._next_row(self._b_step), self._next_row(self._b_step)
-        for r, row in enumerate(a):
-            x, y = self._element(row, k), self._element(row, k + 1)
-            for v in range(self._vectors):
-                total = self._totals[r, v]
-                total.value = self._code.multiply_add(x + second[v], y + first[v], total.value)
+        a, stretch = self._rows_of(0), self._tiles.stretch
+        for k in self._code.range(0, self._given.depth, stretch):
+            for piece in range(stretch // 3):
+                first, second, third = (self._next_row(self._b_step) for _ in range(3))
+                for r, row in enumerate(a):
+                    self._prefetch(piece * len(a) + r, stretch // 3 * len(a))
+                    x, y, z = (self._element(row, k + (3 * piece + step)) for step in range(3))
+                    # Plain and paired steps take turns, so that the adders and the multipliers always have work.
+                    for v in range(self._vectors):
+                        self._add_in_place(r, v, z, third[v])
+                        self._add_in_place(r, v, x + second[v], y + first[v])
 
 
 class _SparseTile(_Tile):
@@ -210,13 +212,7 @@ class _SparseTile(_Tile):
         for v in range(self._vectors):
             weight = row.at(v * self._tiles.lanes, self._factor).load(self._sum)
             for r, factor in enumerate(factors):
-                self._totals[r, v].value = _multiply_add_in_place(factor, weight, self._totals[r, v].value)
-
-
-def _multiply_add_in_place(a: Value, b: Value, total: Value) -> Value:
-    """AVX2's, in the order written. Left to choose, LLVM moves sums between registers until it must spill some."""
-    instruction = 'asm sideeffect "vfmadd231ps $2, $1, $0", "=x,x,x,0"'
-    return total.function.emit(total.type, f"call {total.type} {instruction}({a}, {b}, {total})")
+                self._add_in_place(r, v, factor, weight)
 
 
 def multiply_bytes(unsigned: Value, signed: Value) -> Value:

@@ -37,7 +37,7 @@ _LEAST_CHANNELS, _FEWEST_COLUMNS = 48, 64
 # The lists of a block lie in a worker's own memory.
 _MOST_DEPTH = 2**13
 # Its tiles read B too fast for the second-level cache, so a slab fits the first.
-_SLAB_BYTES, _BLOCK = 16 * 2**10, 240
+_SLAB_DEPTH, _BLOCK = 128, 240
 # Steps are listed eight at a time. For each mask of them, those that are set come first.
 _EIGHT = 8
 # A list with more of every eight steps than this is no faster than taking them all.
@@ -83,8 +83,7 @@ class SparseGenerator(ProductGenerator):
 
     def __init__(self, given: Multiplication, table: Address) -> None:
         self._channels, tiles = sizes.typical(given.depth), given.tiles
-        most = _SLAB_BYTES // (tiles.widest * FLOAT32.itemsize)
-        depth = evenly(divide_up(self._channels, _EIGHT), most // _EIGHT) * _EIGHT
+        depth = evenly(divide_up(self._channels, _EIGHT), _SLAB_DEPTH // _EIGHT) * _EIGHT
         launch = replace(given.launch, name=f"{given.launch.name} (sparse)")
         super().__init__(given._replace(launch=launch), table, Blocking(_BLOCK, 1, depth))
         self._lists = self.scratch(_MOST_DEPTH * self._block // tiles.rows + _EIGHT, _LISTS.dtype)

@@ -21,7 +21,7 @@ class Target:
     features: str = ""
     # Whether its vector adders work at full speed beside its multipliers. Zen 3's add only a fifth, which does not pay.
     pairs: bool = False
-    # Whether products skip the zeros that a ReLU leaves. There are tiles for that with AVX2 alone.
+    # Whether products skip the zeros that a ReLU leaves. Like pairing, that takes x86's multiply-add.
     skips_zeros: bool = False
     # Whether its second-level cache is too slow to feed the widest tiles.
     wants_tall_tiles: bool = False
@@ -86,7 +86,7 @@ def host() -> Target | None:
         cpu=cpu,
         features=features.flatten(),
         pairs=is_widest and cpu == "znver5",
-        skips_zeros=target.name == "AVX2",
+        skips_zeros=target.name == "AVX2" or (is_widest and cpu.startswith("znver")),
         wants_tall_tiles=is_widest and not cpu.startswith("znver"),
         throttles=is_widest and cpu in ("skylake-avx512", "cascadelake"),
         has_slow_bfloat16=cpu.endswith("rapids"),

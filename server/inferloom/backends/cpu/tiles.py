@@ -10,8 +10,8 @@ from inferloom.backends.cpu.microkernels import LINE_BYTES, Method, Operands, wr
 from inferloom.backends.cpu.target import Target
 from inferloom.backends.lowering.terms import FLOAT32, INT32, working_type
 
-# In rows and vectors, for AVX2. Fewer rows have more zeros in common.
-_SPARSE_TILE = 3, 4
+# In rows and vectors. Fewer rows have more zeros in common, and pairing holds three rows of B at once.
+_OWN_SHAPES = {Method.SPARSE: (3, 4), Method.PAIRED: (10, 2)}
 # With 16 registers a step is short, and a loop's own instructions count whenever another thread shares the core.
 _LONG_TURN = 8
 
@@ -32,8 +32,8 @@ class Tiles(NamedTuple):
 
     @property
     def rows(self) -> int:
-        if self.method is Method.SPARSE:
-            return _SPARSE_TILE[0]
+        if self.method in _OWN_SHAPES:
+            return _OWN_SHAPES[self.method][0]
         return 8 if self.is_tall else 6
 
     @property
@@ -49,10 +49,9 @@ class Tiles(NamedTuple):
 
     @property
     def widest(self) -> int:
-        if self.method is Method.SPARSE:
-            return self.lanes * _SPARSE_TILE[1]
-        # Pairing holds two rows of B at once.
-        return self.lanes * (self.target.tile_vectors - (self.is_tall or self.method is Method.PAIRED))
+        if self.method in _OWN_SHAPES:
+            return self.lanes * _OWN_SHAPES[self.method][1]
+        return self.lanes * (self.target.tile_vectors - self.is_tall)
 
     @property
     def stretch(self) -> int:
