@@ -15,7 +15,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,9 +28,17 @@ REGION_PATTERN = "inferloom-" + "[0-9a-f]" * 2 * KEY_BYTES
 SMALLEST_SHARED_BYTES = 128 << 10
 # One core cannot use all of the memory's speed, so two share a large copy.
 _SMALLEST_SPLIT_BYTES = 2 << 20
-_MOST_MAPPINGS, _KEPT_SECONDS = 16, 1
+_MOST_MAPPINGS, _KEPT_SECONDS = 32, 1
 
-_Result = TypeVar("_Result")
+
+class _Direction(NamedTuple):
+    """The system calls that copy through a mapping, and without one."""
+
+    mapped: str
+    plain: str
+
+
+_READING, _WRITING = _Direction("process_vm_writev", "preadv"), _Direction("process_vm_readv", "pwritev")
 
 
 def region_path(key: bytes) -> Path:
@@ -83,57 +91,55 @@ def open_region(path: Path) -> int:
 
 
 def read_range(descriptor: int, offset: int, size: int) -> memoryview:
-    too_short = f"it ends before byte {offset + size}"
+    too_short = OSError(errno.EINVAL, f"it ends before byte {offset + size}")
     if offset + size > os.fstat(descriptor).st_size:
-        raise OSError(errno.EINVAL, too_short)
+        raise too_short
     # It starts on a page. A Zen 3 copies three times slower to a few bytes past one, where large arrays tend to start.
     room = np.empty(size + mmap.PAGESIZE, np.uint8).data
     data = room[-_address(room) % mmap.PAGESIZE :][:size]
-
-    def fill(start: int, stop: int) -> None:
-        while start < stop:
-            if not (count := os.preadv(descriptor, [data[start:stop]], offset + start)):
-                raise OSError(errno.EINVAL, too_short)
-            start += count
-
-    if size < _SMALLEST_SPLIT_BYTES:
-        fill(0, size)
-    else:
-        _side_by_side(lambda: fill(0, size // 2), lambda: fill(size // 2, size))
+    # A mapping gives zeros for the part of its last page that has been cut off.
+    if not _copy(descriptor, offset, data, _READING) or offset + size > os.fstat(descriptor).st_size:
+        raise too_short
     return data
 
 
 def write_range(descriptor: int, offset: int, data: Payload) -> None:
-    view, size = memoryview(data), len(data)
+    if not _copy(descriptor, offset, memoryview(data), _WRITING):
+        raise OSError(errno.EIO, "it takes no more bytes")
 
-    def write(start: int, stop: int) -> None:
-        while start < stop:
-            start += os.pwrite(descriptor, view[start:stop], offset + start)
+
+def _copy(descriptor: int, offset: int, data: memoryview, direction: _Direction) -> bool:
+    """Whether all of it was copied. Going through a mapping is twice as fast, and lets two threads write at once."""
+    size = len(data)
+
+    def part(start: int, stop: int) -> bool:
+        if size >= _SMALLEST_SPLIT_BYTES:
+            start += _copy_mapped(descriptor, offset + start, data[start:stop], direction.mapped)
+        while start < stop and (count := getattr(os, direction.plain)(descriptor, [data[start:stop]], offset + start)):
+            start += count
+        return start == stop
 
     if size < _SMALLEST_SPLIT_BYTES:
-        return write(0, size)
-    # The mapped part starts on a page.
-    cut = size // 2
-    cut -= (offset + cut) % mmap.ALLOCATIONGRANULARITY
-    done = _side_by_side(lambda: write(0, cut), lambda: _write_mapped(descriptor, offset + cut, view[cut:]))
-    write(cut + done, size)
+        return part(0, size)
+    return all(_side_by_side(lambda: part(0, size // 2), lambda: part(size // 2, size)))
 
 
-def _write_mapped(descriptor: int, offset: int, data: memoryview) -> int:
-    """The bytes that it could write. Plain writes to a file take turns, but system copies into a mapping do not."""
+def _copy_mapped(descriptor: int, offset: int, data: memoryview, call: str) -> int:
+    """The bytes that it could copy."""
+    lead = offset % mmap.ALLOCATIONGRANULARITY
     try:
-        mapping = _mappings(os.getpid()).get(descriptor, offset, len(data))
-    except (OSError, ValueError):  # The file does not reach that far yet.
+        mapping = _mappings(os.getpid()).get(descriptor, offset - lead, lead + len(data))
+    except (OSError, ValueError):  # The file does not reach that far.
         return 0
-    source, target = ((ctypes.c_size_t * 2)(_address(each), len(data)) for each in (data, mapping))
+    mapped, array = ((ctypes.c_size_t * 2)(start, len(data)) for start in (_address(mapping) + lead, _address(data)))
     one, no_flags = ctypes.c_ulong(1), ctypes.c_ulong(0)
     # The side that counts as another process's is pinned page by page, which costs less for the array.
-    return max(0, int(_copy_call()(os.getpid(), target, one, source, one, no_flags)))
+    return max(0, int(_system_call(call)(os.getpid(), mapped, one, array, one, no_flags)))
 
 
 @functools.cache
-def _copy_call() -> Callable[..., int]:
-    return ctypes.CFUNCTYPE(ctypes.c_ssize_t)(("process_vm_readv", ctypes.pythonapi))
+def _system_call(name: str) -> Callable[..., int]:
+    return ctypes.CFUNCTYPE(ctypes.c_ssize_t)((name, ctypes.pythonapi))
 
 
 class _Mappings:
@@ -172,18 +178,16 @@ def _address(buffer: memoryview | mmap.mmap) -> int:
     return np.frombuffer(buffer, np.uint8).ctypes.data
 
 
-def _side_by_side(here: Callable[[], None], there: Callable[[], _Result]) -> _Result:
+def _side_by_side(here: Callable[[], bool], there: Callable[[], bool]) -> tuple[bool, bool]:
     """Both have ended when it returns or raises, since the caller then closes the file."""
     try:
         other = _helpers(os.getpid()).submit(there)
     except RuntimeError:  # The main thread has returned, and pools take no more work.
-        here()
-        return there()
+        return here(), there()
     try:
-        here()
+        return here(), other.result()
     finally:
         wait([other])
-    return other.result()
 
 
 @functools.cache
