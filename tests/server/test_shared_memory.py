@@ -3,10 +3,12 @@
 import os
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
 
+from inferloom.serving.request import THREADED_SHARED_BYTES
 from inferloom_client import Client, shared_memory
 from inferloom_client._regions import Region
 from inferloom_client.shared_memory import read_range
@@ -70,6 +72,12 @@ def test_results_are_the_callers_own_on_a_stream_too(client):
     for index, result in enumerate(results):
         np.testing.assert_array_equal(result["y"], 2 * (LARGE + index))
         assert result["y"].flags.writeable
+
+
+def test_a_tensor_too_large_for_the_event_loop_uses_it_too(server, client):
+    x, before = np.resize(LARGE, THREADED_SHARED_BYTES // 4 + 1), server.metric("inferloom_shared_memory_bytes_total")
+    assert np.array_equal(client.infer("double", {"x": x})["y"], 2 * x)
+    assert server.metric("inferloom_shared_memory_bytes_total") - before == 2 * x.nbytes
 
 
 def test_it_needs_the_manage_scope(server, stub, region):
@@ -147,12 +155,16 @@ def test_a_large_range_is_written_whole_whatever_the_file_held(region, size_befo
     assert os.pread(region.descriptor, 2**25, 0) == expected
 
 
+def shrink_before_copying(region, monkeypatch, size):
+    """From 8 MiB, once both halves have been mapped."""
+    os.ftruncate(region.descriptor, 8 << 20)
+    call, mapped = shared_memory._system_call, threading.Barrier(2, lambda: os.ftruncate(region.descriptor, size), 60)
+    monkeypatch.setattr(shared_memory, "_system_call", lambda name: (mapped.wait(), call(name))[1])
+
+
 def test_a_region_that_shrinks_under_a_mapping_is_still_written(region, monkeypatch):
-    address, content = shared_memory._address, np.random.default_rng(0).bytes(2**23)
-    os.ftruncate(region.descriptor, len(content))
-    monkeypatch.setattr(
-        shared_memory, "_address", lambda each: os.ftruncate(region.descriptor, 6 << 20) or address(each)
-    )
+    content = np.random.default_rng(0).bytes(8 << 20)
+    shrink_before_copying(region, monkeypatch, 6 << 20)
     shared_memory.write_range(region.descriptor, 0, content)
     assert os.pread(region.descriptor, 2**24, 0) == content
 
@@ -164,6 +176,20 @@ def test_a_region_that_has_shrunk_since_the_last_write_is_written_whole(region, 
     os.ftruncate(region.descriptor, size_between)
     shared_memory.write_range(region.descriptor, 0, content := np.random.default_rng(0).bytes(8 << 20))
     assert os.pread(region.descriptor, 2**24, 0) == content
+
+
+@pytest.mark.parametrize("size_after", [0, 6 << 20, (8 << 20) - 5])
+def test_a_region_that_shrinks_while_it_is_read_is_too_short(region, monkeypatch, size_after):
+    shrink_before_copying(region, monkeypatch, size_after)
+    with pytest.raises(OSError, match="ends before byte 8388608"):
+        read_range(region.descriptor, 0, 8 << 20)
+
+
+def test_ranges_are_copied_where_the_system_forbids_going_through_a_mapping(region, monkeypatch):
+    monkeypatch.setattr(shared_memory, "_system_call", lambda name: lambda *arguments: -1)
+    os.ftruncate(region.descriptor, 8 << 20)
+    shared_memory.write_range(region.descriptor, 3, content := np.random.default_rng(0).bytes(2**22 + 5))
+    assert read_range(region.descriptor, 3, len(content)) == content
 
 
 def test_few_mappings_are_kept_and_none_for_long(region):

@@ -1,6 +1,7 @@
 """The codec of inferloom.v1: an InferRequest from its bytes, and results to those of an InferResponse."""
 
 import asyncio
+from functools import partial
 
 from google.protobuf.message import DecodeError
 
@@ -10,7 +11,7 @@ from inferloom.rpc.status import write_error
 from inferloom.serving.model import Model
 from inferloom.serving.records import new_id
 from inferloom.serving.replays import Write
-from inferloom.serving.request import Caller, InferenceRequest, Results, Run
+from inferloom.serving.request import THREADED_SHARED_BYTES, Caller, InferenceRequest, Results, Run
 from inferloom_client import codec, shared_memory
 from inferloom_client.formats import pack, unpack
 from inferloom_client.framing import frame
@@ -47,8 +48,9 @@ class NativeRequest(InferenceRequest):
         if len(region) != shared_memory.KEY_BYTES:
             raise InvalidArgumentError(f"{self.model}: shared_region must be {shared_memory.KEY_BYTES} bytes")
         if size := shared_memory.shared_bytes(inputs):
+            copy = partial(shared_memory.read_shared, region, inputs, self.payloads)
             try:
-                self.payloads = await asyncio.to_thread(shared_memory.read_shared, region, inputs, self.payloads)
+                self.payloads = await asyncio.to_thread(copy) if size > THREADED_SHARED_BYTES else copy()
             except OSError as error:
                 raise FailedPreconditionError(
                     f"{self.model}: cannot read the shared region: {error.strerror}"
@@ -76,12 +78,12 @@ class NativeRequest(InferenceRequest):
     async def encode(self, model: Model, results: Results) -> bytes:
         reply = InferResponse(model=self.model, version=model.version, id=self.id)
         outputs = self._lay_out(model, results)
-        region = self._message.shared_region
         try:
-            if not (region and any(array.nbytes >= shared_memory.SMALLEST_SHARED_BYTES for _, array in outputs)):
+            if not (region := self._message.shared_region):
                 return codec.serialize(reply, "outputs", outputs)
-            writer = shared_memory.Writer(region)
-            buffer = await asyncio.to_thread(codec.serialize, reply, "outputs", outputs, writer)
+            write = partial(codec.serialize, reply, "outputs", outputs, writer := shared_memory.Writer(region))
+            is_slow = sum(array.nbytes for _, array in outputs) > THREADED_SHARED_BYTES
+            buffer = await asyncio.to_thread(write) if is_slow else write()
         except OverflowError as error:
             raise ResourceExhaustedError(f"{self.model}: {error}") from None
         self.shared_bytes_written = writer.written

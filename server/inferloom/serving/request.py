@@ -15,6 +15,9 @@ from inferloom.serving.text.generation import GenerationRun, Piece
 from inferloom.serving.text.task import TextRun
 from inferloom_client.codec import Payload
 
+# Up to this, shared memory is copied on the event loop. That takes a few milliseconds, as a message of a few MB does.
+THREADED_SHARED_BYTES = 32 << 20
+
 Results = Mapping[str, np.ndarray]
 
 

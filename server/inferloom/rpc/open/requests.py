@@ -12,12 +12,10 @@ from inferloom.rpc.status import explain
 from inferloom.serving import open_tensors
 from inferloom.serving.model import Model
 from inferloom.serving.replays import ReplayKey, Write
-from inferloom.serving.request import Caller, InferenceRequest, Results, Run
+from inferloom.serving.request import THREADED_SHARED_BYTES, Caller, InferenceRequest, Results, Run
 from inferloom_client.codec import Payload
 
-# Copying less than this to or from shared memory takes less time than handing the job to a thread.
-_THREADED_BYTES = 512 << 10
-# The same for ranking so many elements, all of which may then be spelled out.
+# Ranking fewer elements than this, all of which may be spelled out, takes less time than handing the job to a thread.
 _THREADED_CLASSES = 2048
 
 
@@ -44,7 +42,8 @@ class OpenRequest(InferenceRequest):
         def copy() -> dict[str, Payload]:
             return {name: self._regions[place.region].read(place) for name, _, _, place, _ in header.inputs if place}
 
-        self._shared_inputs = await asyncio.to_thread(copy) if header.shared_input_bytes > _THREADED_BYTES else copy()
+        is_slow = header.shared_input_bytes > THREADED_SHARED_BYTES
+        self._shared_inputs = await asyncio.to_thread(copy) if is_slow else copy()
         self.shared_bytes_read = header.shared_input_bytes
 
     def read(self, model: Model) -> Run:
@@ -86,7 +85,7 @@ class OpenRequest(InferenceRequest):
     def _is_slow_to_write(self, results: Results) -> bool:
         if sum([results[each.name].size for each in self._outputs if each.classes]) > _THREADED_CLASSES:
             return True
-        return bool(self._regions) and sum(results[each.name].nbytes for each in self._outputs) > _THREADED_BYTES
+        return bool(self._regions) and sum(results[each.name].nbytes for each in self._outputs) > THREADED_SHARED_BYTES
 
     @abstractmethod
     def _write(self, model: Model, results: Results, regions: Mapping[str, Region]) -> list[Payload]:
