@@ -274,6 +274,20 @@ def test_a_huge_input_or_weight_spares_the_results_that_do_not_depend_on_it(w):
 
 
 @needs_avx2
+@pytest.mark.parametrize(("count", "is_paired"), [(1, True), (4, True), (5, False)])
+@pytest.mark.parametrize(("body", "x"), [("MatMul(x, w)", "2,m,768"), ("Conv<strides=[2]>(x, w)", "2,768,m")])
+def test_a_few_rows_with_a_huge_weight_are_multiplied_apart(body, x, count, is_paired):
+    w, rows = W.astype(np.float32), [767, 0, 100, 101, 500][:count]
+    w[rows, 3] = 1e4
+    model = build(f"y = {body}", {"x": f"float[{x}]"}, {"w": w if "MatMul" in body else w.T[..., None].copy()})
+    network, feeds = on_cpu(PAIRING[0])(model), random_feeds({"x": f"float[{x}]"}, {"m": 23})
+    assert ("balance" in kernels(network)) == is_paired
+    ours, exact = (np.moveaxis(each.run(feeds)["y"], 1 + ("MatMul" in body), 0) for each in (network, reference(model)))
+    for column in (3, 4):
+        assert_close({"y": ours[column].copy()}, {"y": exact[column].copy()})
+
+
+@needs_avx2
 @pytest.mark.parametrize(
     ("body", "x", "w"), [("MatMul(x, w)", (100, 100), (100, 200)), ("Conv(x, w)", (2, 64, 99), (64, 64, 3))]
 )

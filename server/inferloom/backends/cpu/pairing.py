@@ -9,6 +9,9 @@ Sums such as a0 + b1 lose nothing only if both sides are of one size. So every r
 mean square of 1, A takes the inverse along the depth, and then every row of A is scaled likewise. The error of a result
 is then a small multiple of the usual one for dense weights. It does not vanish where a weight is zero, so sparse
 weights are multiplied in the usual way, and so are whole numbers. An infinity in a row of A gives NaN.
+
+A trained matrix may have a few rows that one huge weight dominates, and those tend to meet huge inputs. They are left
+out of the tiles, and the epilogue adds their products.
 """
 
 import math
@@ -37,6 +40,7 @@ from inferloom.graph import sizes
 _LEAST_DEPTH, _FEWEST_COLUMNS, _FEWEST_ROWS = 96, 192, 12
 # Weights are dense if, once scaled, no more than this share of any row or column is smaller than `_SMALL`.
 _MOST_SMALL, _SMALL = 0.3, 0.01
+_MOST_APART = 4
 # Scales stay far from where their squares would leave the range of float32.
 _TAMEST = 1e-12
 _ROW_WORK = 16
@@ -54,7 +58,7 @@ def paired(launch: Launch, product: Product, target: Target, weights: Weights) -
         or b.shape[-1] < _FEWEST_COLUMNS
         or (isinstance(count, int) and count < _FEWEST_ROWS)
         or is_whole(b.array())
-        or not _is_dense(b.array().reshape(-1, b.shape[-1]))
+        or (apart := _uneven_rows(b.array().reshape(-1, b.shape[-1]))) is None
     ):
         return None
 
@@ -65,7 +69,7 @@ def paired(launch: Launch, product: Product, target: Target, weights: Weights) -
 
     def fill(array: np.ndarray) -> None:
         matrix, array[0, :padded], array[1, :columns], array[2, :columns] = _balanced(
-            b.array().reshape(depth, columns), padded
+            b.array().reshape(depth, columns), padded, apart
         )
         scaled.append(matrix)
 
@@ -76,7 +80,7 @@ def paired(launch: Launch, product: Product, target: Target, weights: Weights) -
         product,
         tiles,
         padded,
-        lambda: (scaled or _balanced(b.array().reshape(depth, columns), padded))[0][None],
+        lambda: (scaled or _balanced(b.array().reshape(depth, columns), padded, apart))[0][None],
     )
     by_depth, by_column, column_sums = (
         replace(View.of(factors, key), shape=(n,), strides=(1,), offset=row * factors.shape[1])
@@ -88,37 +92,42 @@ def paired(launch: Launch, product: Product, target: Target, weights: Weights) -
     a, row_scale, row_sum = (load(replace(prepared, offset=start), [*rows, None]) for start in (0, padded, padded + 1))
     sums = Accumulator(FLOAT32, axes=product.result.axes)
     result = (sums - row_sum - load(column_sums, [product.column])) * load(by_column, [product.column]) * row_scale
+    for k in apart:
+        row = View.of(b.array().reshape(depth, columns)[k].copy(), None)
+        result += Load(product.a.buffer, product.a.offset + k, product.a.strides) * load(row, [product.column])
     core = replace(product, result=sums, a=a)
     after = replace(launch, term=substituted(launch.term, product.result, result), core=core)
     kernel = _preparing_kernel(target, rows, product.a, a, Address(by_depth.buffer), depth, padded)
     return kernel, Multiplication(after, tiles, panels, padded, Address(prepared.buffer))
 
 
-def _is_dense(matrix: np.ndarray) -> bool:
-    """This tells trained matrices from structured or pruned ones. Rows and columns of zeros do no harm."""
+def _uneven_rows(matrix: np.ndarray) -> list[int] | None:
+    """The few that are not dense, or None for a structured or pruned matrix. Rows and columns of zeros do no harm."""
     rows, columns = map(sample, matrix.shape)
     with np.errstate(all="ignore"):
         by_depth = np.sqrt(np.einsum("kn,kn->k", matrix, matrix) / matrix.shape[1])
     if not _TAMEST < by_depth.max() < 1 / _TAMEST:
-        return False
+        return None
     by_depth = _inverse(by_depth)
     some_rows, some_columns = matrix[rows] * by_depth[rows, None], matrix[:, columns] * by_depth[:, None]
     by_column = _inverse(np.sqrt(np.mean(some_rows**2, 0)))
+    in_columns = (np.abs(some_rows) * by_column < _SMALL)[by_depth[rows] != 0][:, by_column != 0]
+    in_rows = (np.abs(some_columns) * by_column[columns] < _SMALL)[:, by_column[columns] != 0]
+    if not in_columns.size or not in_rows.size or in_columns.mean(0).max() > _MOST_SMALL:
+        return None
+    uneven: list[int] = np.flatnonzero((in_rows.mean(1) > _MOST_SMALL) & (by_depth != 0)).tolist()
+    return uneven if len(uneven) <= _MOST_APART else None
 
-    def small_share(part: np.ndarray, depth_factors: np.ndarray, column_factors: np.ndarray, axis: int) -> float:
-        is_small = (np.abs(part) * column_factors < _SMALL)[depth_factors != 0][:, column_factors != 0]
-        return float(is_small.mean(axis).max()) if is_small.size else 1
 
-    in_a_column = small_share(some_rows, by_depth[rows], by_column, 0)
-    return max(in_a_column, small_share(some_columns, by_depth, by_column[columns], 1)) <= _MOST_SMALL
-
-
-def _balanced(matrix: np.ndarray, padded: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+def _balanced(
+    matrix: np.ndarray, padded: int, apart: list[int]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """The scaled matrix, with rows of zeros up to `padded`; the factors of its rows and columns; its sums of pairs."""
     depth, columns = matrix.shape
     by_depth, scaled = np.zeros(padded, np.float32), np.zeros((padded, columns), np.float32)
     by_depth[:depth] = np.sqrt(np.einsum("kn,kn->k", matrix, matrix) / columns)
     by_depth[:depth][(by_depth[:depth] < _TAMEST**1.5) & matrix.any(1)] = _TAMEST**1.5
+    by_depth[apart] = 0
     # Without this, the pairs of an A that is all positive would add up to a large sum that has to cancel.
     by_depth[::6] *= -1
     np.multiply(matrix, _inverse(by_depth[:depth])[:, None], out=scaled[:depth])
