@@ -43,7 +43,7 @@ _MOST_SMALL, _SMALL = 0.3, 0.01
 _MOST_APART = 4
 # Scales stay far from where their squares would leave the range of float32.
 _TAMEST = 1e-12
-_ROW_WORK = 16
+_ROW_WORK, _ROWS_AT_ONCE = 16, 4
 
 
 def paired(launch: Launch, product: Product, target: Target, weights: Weights) -> tuple[Kernel, Multiplication] | None:
@@ -145,33 +145,48 @@ def _preparing_kernel(
     target: Target, rows: dict[int, Any], source: Load, a: Load, by_depth: Address, depth: int, padded: int
 ) -> Kernel:
     generator, lanes = Generator(target), target.lanes()
-    code, vector, extents = generator.code, F32.by(lanes), merged(rows, [source, a])
+    code, extents = generator.code, merged(rows, [source, a])
     for request, low, high in generator.spans(*generator.share(generator.units)):
-        for row in code.range(low, high):
-            place = Place(code, request, lanes).located(row, extents)
-            given, kept, factors = place.address(source), place.address(a), request.pointer(by_depth)
-            squares = code.variable(0, F64.by(lanes))
-            for piece in place.vectors(-1, 0, depth, depth):
-                k = piece.position[-1]
-                x = given.at(k, F32).load(vector, piece.mask) * factors.at(k, F32).load(vector)
-                kept.at(k, F32).store(x)
-                squares.value = code.multiply_add(x.to(F64), x.to(F64), squares.value)
-            for k in range(depth + -depth % lanes, padded, lanes):
-                kept.at(k, F32).store(code.value(0, vector))
-
-            mean = across(squares.value, Value.__add__) * (1 / depth)
-            scale = code.maximum(code.intrinsic("sqrt", mean).to(F32), 1e-37)
-            inverse, pairs = 1.0 / scale, [code.variable(0, vector) for _ in range(3)]
-            for k in code.range(0, padded, 3 * lanes):
-                three = [kept.at(k + part * lanes, F32).load(vector) * inverse for part in range(3)]
-                for part, x in enumerate(three):
-                    kept.at(k + part * lanes, F32).store(x)
-                    firsts = code.value([float((part * lanes + lane) % 3 == 0) for lane in range(lanes)], F32)
-                    following = x.shuffled(range(1, lanes + 1), three[(part + 1) % 3])
-                    pairs[part].value = code.multiply_add(x * firsts, following, pairs[part].value)
-            kept.at(padded, F32).store(code.select(mean.equals(0), 0.0, scale))
-            kept.at(padded + 1, F32).store(across(pairs[0].value + pairs[1].value + pairs[2].value, Value.__add__))
+        start = Place(code, request, lanes)
+        # A row is one chain of steps that wait for each other, so each pass takes a few rows before the next begins.
+        for top in code.range(low, high, _ROWS_AT_ONCE):
+            bottom = code.minimum(top + _ROWS_AT_ONCE, high)
+            for place in (start.located(row, extents) for row in code.range(top, bottom)):
+                _weigh(place, place.address(source), place.address(a), request.pointer(by_depth), depth, padded)
+            for place in (start.located(row, extents) for row in code.range(top, bottom)):
+                _normalise(place, place.address(a), padded)
     count = sizes.product(rows.values())
     kernel = generator.finish("balance", count, count * (padded * _ROW_WORK))
     kernel.cost = (0, count * (4 * (depth + padded)))
     return kernel
+
+
+def _weigh(place: Place, given: Value, kept: Value, factors: Value, depth: int, padded: int) -> None:
+    """Keeps a row times the factors of the depth, and after it its scale and the inverse of that."""
+    code, lanes, vector = place.code, place.lanes, F32.by(place.lanes)
+    squares = code.variable(0, F64.by(lanes))
+    for piece in place.vectors(-1, 0, depth, depth):
+        k = piece.position[-1]
+        x = given.at(k, F32).load(vector, piece.mask) * factors.at(k, F32).load(vector)
+        kept.at(k, F32).store(x)
+        squares.value = code.multiply_add(x.to(F64), x.to(F64), squares.value)
+    for k in range(depth + -depth % lanes, padded, lanes):
+        kept.at(k, F32).store(code.value(0, vector))
+    mean = across(squares.value, Value.__add__) * (1 / depth)
+    scale = code.maximum(code.intrinsic("sqrt", mean).to(F32), 1e-37)
+    kept.at(padded, F32).store(code.select(mean.equals(0), 0.0, scale))
+    kept.at(padded + 1, F32).store(1.0 / scale)
+
+
+def _normalise(place: Place, kept: Value, padded: int) -> None:
+    """Multiplies a row by that inverse, whose place the sum of its pairs then takes."""
+    code, lanes, vector = place.code, place.lanes, F32.by(place.lanes)
+    inverse, pairs = kept.at(padded + 1, F32).load(F32), [code.variable(0, vector) for _ in range(3)]
+    for k in code.range(0, padded, 3 * lanes):
+        three = [kept.at(k + part * lanes, F32).load(vector) * inverse for part in range(3)]
+        for part, x in enumerate(three):
+            kept.at(k + part * lanes, F32).store(x)
+            firsts = code.value([float((part * lanes + lane) % 3 == 0) for lane in range(lanes)], F32)
+            following = x.shuffled(range(1, lanes + 1), three[(part + 1) % 3])
+            pairs[part].value = code.multiply_add(x * firsts, following, pairs[part].value)
+    kept.at(padded + 1, F32).store(across(pairs[0].value + pairs[1].value + pairs[2].value, Value.__add__))
