@@ -212,6 +212,9 @@ class Place(Scope[Integer, Value]):
         own_axis = None if follows_lanes else axis_to_vectorise(term)
         start = self.value(term.start)
         total = code.variable(start.splat(self.lanes if follows_lanes or own_axis is not None else 1))
+        # Each step waits for the last, and an extreme is four times as quick if a NaN is passed on by another variable.
+        is_extreme = term.function in ("minimum", "maximum") and term.dtype.kind == "f"
+        not_a_number = code.variable(total.value) if is_extreme else None
         self.hoist(term.body, list(term.extents))
         outer = self.at({})
         if not follows_lanes:
@@ -220,13 +223,20 @@ class Place(Scope[Integer, Value]):
         if term.limit is not None:
             places = outer._until(next(iter(term.extents)), self.value(term.limit), own_axis is not None)
         for place in places:
-            body = term.body
+            body, mask = term.body, None if own_axis is None else place.mask
+            if not_a_number:
+                # A lane that is left out reads as the total.
+                x = place.value(body) if mask is None else code.select(mask, place.value(body), total.value)
+                not_a_number.value = code.select(x.equals(x), not_a_number.value, x)
+                total.value = getattr(code, term.function)(total.value, x)
+                continue
             if term.function == "add" and body.dtype.kind == "f" and getattr(body, "function", "") == "multiply":
                 combined = code.multiply_add(place.value(body.parts[0]), place.value(body.parts[1]), total.value)
             else:
                 combined = combine(total.value, place.value(body))
-            is_partial = own_axis is not None and place.mask is not None
-            total.value = code.select(place.mask, combined, total.value) if is_partial else combined  # type: ignore[arg-type]
+            total.value = combined if mask is None else code.select(mask, combined, total.value)
+        if not_a_number:
+            total.value = code.select(not_a_number.value.equals(not_a_number.value), total.value, not_a_number.value)
         return total.value if own_axis is None else across(total.value, combine)
 
 
