@@ -95,7 +95,7 @@ lock: $(BIN)/uv  ## Rewrite requirements-dev.txt from pyproject.toml
 		--no-header --no-annotate --output-file requirements-dev.txt
 
 bench: $(INSTALLED)  ## Measure speed and memory beside ONNX Runtime, OpenVINO, Triton and other servers
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks $(if $(BASELINE),--baseline $(BASELINE)) $(if $(ROUNDS),--rounds $(ROUNDS))
 
 soak: $(INSTALLED)  ## Overload a server for ten minutes, with faults and reloads (DURATION=60 for less)
 	$(BIN)/python -m tests.soak $(if $(DURATION),--seconds $(DURATION))

@@ -36,7 +36,11 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=positive, default=5, help="how many turns each contestant gets")
     add("--backends", nargs="+", default=["cpu", "reference"], help="inferloom's back ends, in order of preference")
     add("--no-peers", action="store_true", help="time only inferloom, in the section generation")
-    add("--baseline", type=Path, help="a checkout of another release, whose cold loads are timed too")
+    add(
+        "--baseline",
+        type=Path,
+        help="a checkout of another release, to time in engine, served and loading",
+    )
     return parser.parse_args()
 
 

@@ -8,6 +8,7 @@ from benchmarks.networks import CORE
 from benchmarks.settings import Settings
 
 Row = dict[str, str]
+OVER_BASELINE = "over baseline"
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,10 @@ def megabytes(count: int) -> str:
 
 def mean_row(rows: Sequence[Row], threads: int) -> Row:
     """Of the speed-ups on so many threads."""
-    mean = statistics.geometric_mean(float(row["speed-up"]) for row in rows if row["threads"] == str(threads))
-    return dict.fromkeys(rows[0], "") | {
-        "workload": "geometric mean",
-        "threads": str(threads),
-        "speed-up": f"{mean:.2f}",
+    chosen = [row for row in rows if row["threads"] == str(threads)]
+    means = {
+        column: f"{statistics.geometric_mean(float(row[column]) for row in chosen):.2f}"
+        for column in ("speed-up", OVER_BASELINE)
+        if column in rows[0]
     }
+    return dict.fromkeys(rows[0], "") | {"workload": "geometric mean", "threads": str(threads)} | means

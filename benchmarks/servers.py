@@ -8,11 +8,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from tritonclient.grpc import InferenceServerClient, InferInput
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
@@ -20,6 +20,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 from benchmarks import programs
 from benchmarks.inputs import Tensors
 from benchmarks.settings import Settings
+from benchmarks.timing import in_turns
 from tests.server_process import free_port, serve
 
 TRITON, OURS = "Triton", "inferloom"
@@ -28,9 +29,6 @@ MODEL = "measured"
 _PYTRITON = "nvidia-pytriton==0.7.0"
 _PAUSE_SECONDS = 0.2
 _WINDOW_MILLISECONDS = 1000
-
-_Contestant = TypeVar("_Contestant")
-_Run = TypeVar("_Run")
 
 
 class Figures(NamedTuple):
@@ -63,19 +61,6 @@ def infer(address: str, feeds: Tensors) -> Tensors:
 
 def drive_in_turns(addresses: Mapping[str, str], options: Sequence[object], rounds: int) -> dict[str, list[Figures]]:
     return in_turns(addresses, lambda address: drive(address, options), rounds)
-
-
-def in_turns(
-    contestants: Mapping[str, _Contestant], turn: Callable[[_Contestant], _Run], rounds: int
-) -> dict[str, list[_Run]]:
-    """The order reverses every round."""
-    figures: dict[str, list[_Run]] = {name: [] for name in contestants}
-    order = list(contestants)
-    for _ in range(rounds):
-        for name in order:
-            figures[name].append(turn(contestants[name]))
-        order.reverse()
-    return figures
 
 
 def drive(address: str, options: Sequence[object]) -> Figures:

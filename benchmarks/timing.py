@@ -3,12 +3,15 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 # Idle workers spin before they sleep, and would take cores from the next contestant.
 _PAUSE_SECONDS = 0.2
 _TURN_SECONDS = 0.3
 
 Work = Callable[[], object]
+_Contestant = TypeVar("_Contestant")
+_Run = TypeVar("_Run")
 
 
 def seconds(work: Work) -> float:
@@ -18,17 +21,24 @@ def seconds(work: Work) -> float:
 
 
 def alternate(contestants: Mapping[str, Work], rounds: int) -> dict[str, list[float]]:
-    """For each contestant, the seconds that one call took in each round. The order reverses every round."""
-    times: dict[str, list[float]] = {name: [] for name in contestants}
+    """For each contestant, the seconds that one call took in each round."""
+    return in_turns(contestants, turn, rounds)
+
+
+def in_turns(
+    contestants: Mapping[str, _Contestant], take_turn: Callable[[_Contestant], _Run], rounds: int
+) -> dict[str, list[_Run]]:
+    """The order reverses every round."""
+    figures: dict[str, list[_Run]] = {name: [] for name in contestants}
     order = list(contestants)
     for _ in range(rounds):
         for name in order:
-            times[name].append(_turn(contestants[name]))
+            figures[name].append(take_turn(contestants[name]))
         order.reverse()
-    return times
+    return figures
 
 
-def _turn(work: Work) -> float:
+def turn(work: Work) -> float:
     time.sleep(_PAUSE_SECONDS)
     work()  # wakes the workers and refills the caches
     calls: list[float] = []

@@ -14,7 +14,7 @@ from benchmarks.peers import onnx_runtime
 from benchmarks.report import Row, Section
 from benchmarks.servers import MODEL, OURS, Figures
 from benchmarks.settings import Settings
-from benchmarks.timing import milliseconds, speed_up
+from benchmarks.timing import in_turns, milliseconds, speed_up
 from tests.server_process import HTTP, serve
 
 NETWORK, CONNECTIONS = "minilm", 16
@@ -54,7 +54,7 @@ def measure(settings: Settings) -> Iterator[Row]:
             http_load.drive(url, bodies[::-1], CONNECTIONS, _WARM_UP_SECONDS)
             return http_load.drive(url, bodies, CONNECTIONS, _TURN_SECONDS)
 
-        runs = servers.in_turns(urls, drive, settings.rounds)
+        runs = in_turns(urls, drive, settings.rounds)
 
     faster = max(PEERS, key=lambda name: servers.typical(runs[name]).per_second)
     gain = speed_up(*([1 / run.per_second for run in runs[name]] for name in (faster, OURS)))

@@ -2,14 +2,17 @@
 
 import statistics
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
+from operator import call
 
-from benchmarks import inputs, networks
+from benchmarks import baseline, inputs, networks
 from benchmarks.accuracy import require_close
+from benchmarks.baseline import BASELINE
 from benchmarks.peers import PEERS
-from benchmarks.report import Row, Section, mean_row
+from benchmarks.report import OVER_BASELINE, Row, Section, mean_row
 from benchmarks.settings import Settings
-from benchmarks.timing import alternate, median_times, speed_up
+from benchmarks.timing import in_turns, median_times, speed_up, turn
 
 WORKLOADS = {
     "minilm": {"1x16": inputs.text(1, 16), "16x64": inputs.text(16, 64)},
@@ -22,26 +25,33 @@ WORKLOADS = {
 def measure(settings: Settings) -> Iterator[Row]:
     for threads in settings.threads:
         rows = []
-        for row in (row for name in settings.networks for row in _measure_network(settings, name, threads)):
-            rows.append(row)
-            yield row
+        for name in settings.networks:
+            with ExitStack() as stack:
+                for row in _measure_network(settings, name, threads, stack):
+                    rows.append(row)
+                    yield row
         yield mean_row(rows, threads)
 
 
-def _measure_network(settings: Settings, name: str, threads: int) -> Iterator[Row]:
-    peers = {peer: load(networks.path(name), threads) for peer, load in PEERS.items()}
-    ours = settings.load(name, threads).run
-    contestants = peers | {"inferloom": ours}
+def _measure_network(settings: Settings, name: str, threads: int, stack: ExitStack) -> Iterator[Row]:
+    file = networks.path(name)
+    peers = {peer: load(file, threads) for peer, load in PEERS.items()}
+    ours, others = settings.load(name, threads).run, {}
+    if settings.baseline:
+        options = {"threads": threads, "backends": settings.backends, "cache_dir": settings.cache_dir / BASELINE}
+        others[BASELINE] = stack.enter_context(baseline.network(settings.baseline, file, **options))
     for size, feeds in WORKLOADS[name].items():
         answer = ours(feeds)
         error = max(require_close(answer, run(feeds)) for run in peers.values())
-        times = alternate({who: partial(run, feeds) for who, run in contestants.items()}, settings.rounds)
+        turns = {who: partial(turn, partial(run, feeds)) for who, run in (peers | {"inferloom": ours}).items()}
+        times = in_turns(turns | {who: partial(each, feeds) for who, each in others.items()}, call, settings.rounds)
         fastest_peer = min((times[peer] for peer in peers), key=statistics.median)
         yield {
             "workload": f"{name} {size}",
             "threads": str(threads),
             **median_times(times),
             **speed_up(fastest_peer, times["inferloom"]),
+            **({OVER_BASELINE: speed_up(times[BASELINE], times["inferloom"])["speed-up"]} if others else {}),
             "error": f"{error:.0e}",
         }
 

@@ -10,12 +10,12 @@ from itertools import count, pairwise
 
 import numpy as np
 
-from benchmarks import generation_peers, inputs, servers
+from benchmarks import generation_peers, inputs
 from benchmarks.generation_peers import STREAMS, Generate
 from benchmarks.report import Row, Section
 from benchmarks.servers import MODEL, OURS
 from benchmarks.settings import Settings
-from benchmarks.timing import seconds
+from benchmarks.timing import in_turns, seconds
 from benchmarks.tools import FILES
 from inferloom_client import Client
 from tests.server_process import serve
@@ -51,7 +51,7 @@ def _compare(name: str, settings: Settings) -> Iterator[Row]:
         warming = [prompt(_PROMPT) for _ in range(STREAMS)]
         tokens = {each: generate(warming, 4).tokens for each, generate in contestants.items()}
         assert precision != "fp32" or all(each == tokens[OURS] for each in tokens.values()), tokens
-        runs = servers.in_turns(contestants, partial(_turn, prompt=prompt), settings.rounds)
+        runs = in_turns(contestants, partial(_turn, prompt=prompt), settings.rounds)
         rates = {
             each: {key: statistics.median(run[key] for run in its) for key in its[0]} for each, its in runs.items()
         }

@@ -14,6 +14,7 @@ import inferloom.plugins
 import inferloom.runtime.network
 from benchmarks import networks
 from benchmarks.accuracy import require_close
+from benchmarks.baseline import environment_of
 from benchmarks.inputs import Tensors
 from benchmarks.isolated import in_new_process, resident_bytes
 from benchmarks.peers import onnx_runtime
@@ -78,7 +79,7 @@ def _seconds(times: list[float]) -> str:
 
 
 def _cold_load(settings: Settings, file: Path, checkout: Path) -> float:
-    environment = os.environ | {"PYTHONPATH": f"{checkout / 'server'}:{checkout / 'client'}"}
+    environment = os.environ | environment_of(checkout)
     with tempfile.TemporaryDirectory(dir=settings.cache_dir) as cache_dir:
         words = [sys.executable, "-c", _COLD_LOAD, file, max(settings.threads), ",".join(settings.backends), cache_dir]
         return float(subprocess.check_output(list(map(str, words)), env=environment))

@@ -3,14 +3,18 @@
 import json
 import tempfile
 from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
 
 from benchmarks import inputs, networks, servers
 from benchmarks.accuracy import require_close
+from benchmarks.baseline import BASELINE, environment_of
 from benchmarks.peers import onnx_runtime
-from benchmarks.report import Row, Section
+from benchmarks.report import OVER_BASELINE, Row, Section
 from benchmarks.servers import OURS, TRITON
 from benchmarks.settings import Settings
 from benchmarks.timing import milliseconds, speed_up
+from tests.server_process import serve
 
 NETWORK = "minilm"
 IN_FLIGHT = (1, 16, 32)
@@ -36,7 +40,12 @@ def measure(settings: Settings) -> Iterator[Row]:
         {name: {"content": array[0].tolist(), "shape": array[0].shape} for name, array in feeds.items()}
         for feeds in requests
     ]
-    with servers.side_by_side(settings, file, file, _CONFIG) as addresses, tempfile.NamedTemporaryFile("w") as traffic:
+    with ExitStack() as stack, tempfile.NamedTemporaryFile("w") as traffic:
+        addresses = stack.enter_context(servers.side_by_side(settings, file, file, _CONFIG))
+        if settings.baseline:
+            flags = replace(settings, cache_dir=settings.cache_dir / BASELINE).server_flags
+            other = serve(f"{servers.MODEL}={file}", *flags, env=environment_of(settings.baseline))
+            addresses[BASELINE] = stack.enter_context(other).address
         json.dump({"data": data}, traffic)
         traffic.flush()
         peer = onnx_runtime(file, threads=1)
@@ -47,8 +56,11 @@ def measure(settings: Settings) -> Iterator[Row]:
         for count in IN_FLIGHT:
             options = ("--input-data", traffic.name, "--concurrency-range", count, "--async")
             runs = servers.drive_in_turns(addresses, options, settings.rounds)
-            gain = speed_up(*([1 / run.per_second for run in runs[name]] for name in (TRITON, OURS)))
-            for name in (TRITON, OURS):
+            times = {name: [1 / run.per_second for run in each] for name, each in runs.items()}
+            gain = speed_up(times[TRITON], times[OURS])
+            if settings.baseline:
+                gain[OVER_BASELINE] = speed_up(times[BASELINE], times[OURS])["speed-up"]
+            for name in addresses:
                 figures = servers.typical(runs[name])
                 yield {
                     "server": name,

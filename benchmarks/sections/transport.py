@@ -13,7 +13,7 @@ from benchmarks.accuracy import require_same_bits
 from benchmarks.report import Row, Section
 from benchmarks.servers import MODEL, OURS, TRITON
 from benchmarks.settings import Settings
-from benchmarks.timing import alternate, median_times, speed_up
+from benchmarks.timing import alternate, in_turns, median_times, speed_up
 from inferloom_client import Client
 from tests.server_process import HTTP, serve
 
@@ -65,7 +65,7 @@ def measure_http(settings: Settings) -> Iterator[Row]:
                 def turn(address: str, forms: tuple[str, ...] = forms) -> servers.Figures:
                     return servers.drive(address, ("--shape", f"x:{_SMALL}", *forms * (address == server.url)))
 
-                runs = servers.in_turns({"gRPC": server.address, "HTTP": server.url}, turn, settings.rounds)
+                runs = in_turns({"gRPC": server.address, "HTTP": server.url}, turn, settings.rounds)
                 times = _medians(runs)
                 yield {"request": f"64 B, {form}", **median_times(times), **speed_up(times["gRPC"], times["HTTP"])}
 
