@@ -28,6 +28,12 @@ def server(served_folder):
         running.require_clean_log()
 
 
+@pytest.fixture(autouse=True)
+def nothing_is_held_afterwards():
+    yield
+    eventually(lambda: not held_regions())
+
+
 @pytest.fixture
 def client(server):
     with Client(server.address, ADMIN) as client:
