@@ -1,6 +1,7 @@
 """Files with 8-bit activations, from ONNX Runtime's static and dynamic quantisers with their default types."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,17 @@ import numpy as np
 import onnx
 from onnxruntime import quantization
 
+import inferloom
 from benchmarks import networks
-from benchmarks.accuracy import Answer, MismatchError
+from benchmarks.accuracy import Answer, MismatchError, require_close
 from benchmarks.inputs import Tensors, images, noise, text
-from benchmarks.peers import onnx_runtime
+from benchmarks.peers import Run, onnx_runtime
 from benchmarks.tools import language, vision
 from benchmarks.tools.base import ToolFile
 
 # Two right answers lie this much nearer to the float one or further from it, by the luck of their roundings.
 _LUCK = 1.15
+_FORECASTS = 128
 
 
 class _Examples(quantization.CalibrationDataReader):
@@ -47,7 +50,27 @@ _dynamic = partial(quantization.quantize_dynamic, extra_options={"DefaultTensorT
 
 def _as_close_to_float(source: Callable[[], Path], file: Path, feeds: Tensors, answer: Answer) -> str:
     """One rounding that falls the other way changes all those after it, so ONNX Runtime differs from itself."""
-    exact, peers = onnx_runtime(source(), 1)(feeds), [onnx_runtime(file, 1, each)(feeds) for each in (True, False)]
+    exact, *peers = (run(feeds) for run in _oracles(source(), file))
+    return _compare(exact, peers, answer)
+
+
+def _as_close_on_many_series(file: Path, feeds: Tensors, answer: Answer) -> str:
+    """One forecast has so few numbers that one right answer in eight would fail. So the sample is larger."""
+    ours, shape = inferloom.load(file).run, feeds["series"].shape
+    require_close(answer, ours(feeds))
+    more = np.random.default_rng(0).standard_normal((_FORECASTS // shape[0], *shape), np.float32)
+    pooled, exact, *peers = (
+        {"forecast": np.stack([run({"series": each})["forecast"] for each in (feeds["series"], *more)])}
+        for run in (ours, *_oracles(_made("lstm")(), file))
+    )
+    return _compare(exact, peers, pooled)
+
+
+def _oracles(source: Path, file: Path) -> list[Run]:
+    return [onnx_runtime(source, 1), onnx_runtime(file, 1), onnx_runtime(file, 1, optimise=False)]
+
+
+def _compare(exact: Answer, peers: Sequence[Answer], answer: Answer) -> str:
     worst = 0.0
     for name, wanted in exact.items():
         if (answer[name].dtype, answer[name].shape) != (wanted.dtype, wanted.shape):
@@ -95,5 +118,5 @@ FILES = [
     # With its masks and norms in bytes too, nothing would be left of its answers.
     *_both_formats("minilm", _MINILM, _SENTENCES, _TEXT, op_types_to_quantize=["MatMul", "Gather"]),
     _file("minilm-optimised-dynamic", _made("minilm-optimised"), _dynamic, _TEXT),
-    _file("lstm-dynamic", _made("lstm"), _dynamic, _SERIES),
+    replace(_file("lstm-dynamic", _made("lstm"), _dynamic, _SERIES), judge=_as_close_on_many_series),
 ]
