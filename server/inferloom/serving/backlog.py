@@ -46,10 +46,10 @@ class Backlog(Generic[_Item]):
         del self._items[ticket], self._tickets[bisect.bisect_left(self._tickets, ticket)]
         return True
 
-    def take(self) -> dict[Ticket, _Item]:
-        """The first request whatever its size, and those after it that fit. Alone, while no price is known."""
+    def take(self, most: int | None = None) -> dict[Ticket, _Item]:
+        """The first whatever its size, and those after it that fit, up to `most`. Alone, while no price is known."""
         affordable = self._max_seconds * self._recent_work / self._recent_seconds if self._recent_seconds else 0
-        totals = itertools.accumulate(ticket.work for ticket in self._tickets[: self._max_batch])
+        totals = itertools.accumulate(ticket.work for ticket in self._tickets[: self._max_batch][:most])
         count = max(1, sum(total <= affordable for total in totals))
         taken, self._tickets = self._tickets[:count], self._tickets[count:]
         return {ticket: self._items.pop(ticket) for ticket in taken}

@@ -1,11 +1,12 @@
 """A model's queue. It never waits for company: an idle model runs a request at once, and a busy one takes whatever
-arrived meanwhile as its next batch.
+arrived meanwhile as its next batch, or an even share of it if other batches are running.
 
 Requests are submitted and awaited on one event loop, and run on the queue's own threads, one for each batch that the
 model's back ends can usefully have in flight. So a long run of one model does not hold up another.
 """
 
 import asyncio
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -64,7 +65,8 @@ class BatchQueue(Generic[_Request]):
         self._changed = threading.Condition()
         self._waiting: Backlog[_Entry[_Request]] = Backlog(limits.max_batch, limits.max_batch_ms / 1000)
         self._closed = False
-        self._unfinished = 0
+        # Requests that have been accepted and not yet returned, and those of them that are in a batch.
+        self._unfinished = self._running = 0
         self._drained = [asyncio.Event() for _ in range(workers)]
         self._threads = [
             threading.Thread(target=self._work, args=[each], name="inferloom-queue", daemon=True)
@@ -98,12 +100,12 @@ class BatchQueue(Generic[_Request]):
             if len(self._waiting) >= self._max_queue and not is_admitted:
                 raise queue_is_full(self._name, self._max_queue)
             ticket = self._waiting.add(entry, elements, priority)
+            self._unfinished += 1
             self._metrics.queue_depth.inc()
             self._changed.notify()
         timer = (
             self._loop.call_later(queue_timeout, self._give_up, entry, ticket, queue_timeout) if queue_timeout else None
         )
-        self._unfinished += 1
         try:
             await entry.finished
         except asyncio.CancelledError:
@@ -153,7 +155,8 @@ class BatchQueue(Generic[_Request]):
         """A function of its own so that an idle thread holds no tensors of the last batch."""
         with self._changed:
             self._changed.wait_for(lambda: self._waiting or self._closed)
-            taken = self._waiting.take()
+            taken = self._waiting.take(self._even_share())
+            self._running += len(taken)
             self._metrics.queue_depth.dec(len(taken))
         start, batch, work = time.monotonic(), [], 0
         for ticket, entry in taken.items():
@@ -170,11 +173,17 @@ class BatchQueue(Generic[_Request]):
             self._run_apart_if_need_be(batch)
             times.end = time.monotonic()
             seconds = times.end - start
-            with self._changed:
+        with self._changed:
+            self._running -= len(taken)
+            if batch:
                 self._waiting.learn(work, seconds)
         waits = [start - entry.arrival for entry in batch]
         self._loop.call_soon_threadsafe(self._finish, list(taken.values()), waits, seconds)
         return bool(taken)
+
+    def _even_share(self) -> int | None:
+        """One for each worker, and one that waits. Otherwise a worker with a long batch leaves the others scraps."""
+        return math.ceil(self._unfinished / (len(self._threads) + 1)) if self._running else None
 
     def _run_apart_if_need_be(self, batch: list[_Entry[_Request]]) -> None:
         """An exception belongs to no request in particular, so each then runs alone to find whose it is."""

@@ -1,5 +1,6 @@
 """What the kernels for matrix products and for Winograd's convolution share: blocks of rows by panels of columns."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, cast
 
@@ -7,6 +8,7 @@ from inferloom.backends.cpu.abi import Generator, Request
 from inferloom.backends.cpu.builder import POINTER, Integer, Value, divide_up
 from inferloom.backends.cpu.elements import Place
 from inferloom.backends.cpu.functions import stored_type, type_of
+from inferloom.backends.cpu.microkernels import LINE_BYTES
 from inferloom.backends.cpu.tiles import Tiles
 from inferloom.backends.lowering.binding import Address
 from inferloom.backends.lowering.launches import Launch, Product
@@ -80,23 +82,39 @@ class Blocked(Generator):
         position = {axis: record.at(1 + number).load() for number, axis in enumerate(self._rows)}
         return Place(self.code, self.request(record.load(POINTER)), self._tiles.lanes).at(position)
 
+    def _prefetch_columns(self, request: Request, first_column: Value) -> None:
+        """Sends for the likes of a bias, which a short run would otherwise wait for in every panel."""
+        place = Place(self.code, request, 1).at({self._product.column: first_column})
+        for stream in self._streams():
+            if len(stream.axes) == 1 and stream.buffer.constant is not None:
+                _prefetch(place, stream, 0, self._width)
+
     def _store_row(self, row: Place, sums: Value, first_column: Value, used: Value, ahead: int) -> None:
         """The launch's term for part of one row. Unless `ahead` is 0, what lies so many columns on is sent for."""
-        product, vector = self._product, type_of(self._tiles.dtype).by(self._tiles.lanes)
-        streams = [
-            term
-            for term in walk(self._destination, self._launch.term)
-            if isinstance(term, Load)
-            and not term.parts
-            and term.strides.get(product.column) == 1
-            and len(term.axes) > 1
-        ]
+        # An epilogue is a chain of steps that wait for each other, so two registers run abreast.
+        lanes = 2 * self._tiles.lanes
+        if isinstance(self._columns, int) and math.gcd(ahead or self._width, self._columns) % lanes == 0:
+            row.lanes = lanes
+        product, vector = self._product, type_of(self._tiles.dtype).by(row.lanes)
         row.hoist(self._launch.term, [product.column])
         for piece in row.vectors(product.column, 0, used, self._columns):
             index = piece.position[product.column]
             place = piece.at(
                 {product.column: first_column + index}, {product.result: sums.at(index, vector).load(vector)}
             )
-            for stream in streams if ahead else ():
-                place.address(stream).at(ahead, stored_type(stream.buffer.dtype)).prefetch(2)
+            for stream in self._streams() if ahead else ():
+                if len(stream.axes) > 1:
+                    _prefetch(place, stream, ahead, row.lanes)
             place.store(self._destination, self._launch.term)
+
+    def _streams(self) -> list[Load]:
+        """What the epilogue reads or writes along a row."""
+        terms = walk(self._destination, self._launch.term)
+        loads = [term for term in terms if isinstance(term, Load) and not term.parts]
+        return [each for each in loads if each.strides.get(self._product.column) == 1]
+
+
+def _prefetch(place: Place, stream: Load, first: int, count: int) -> None:
+    dtype = stream.buffer.dtype
+    for column in range(first, first + count, LINE_BYTES // dtype.itemsize):
+        place.address(stream).at(column, stored_type(dtype)).prefetch(2)

@@ -6,7 +6,7 @@
                     |  step         |
                     +---------------+
     A: pointers     +---------------+
-    row 0 ------->  | accumulators  |  up to 3, 6, 8 or 10; see tiles.py
+    row 0 ------->  | accumulators  |  up to 3, 5, 6, 8 or 10; see tiles.py
     row 5 ------->  +---------------+
 
 A is read where it lies, through one pointer per row and tap, so rows may come from any request and a convolution needs
@@ -38,7 +38,7 @@ _MULTIPLY_INT16 = {512: "avx512.pmaddw.d.512", 256: "avx2.pmadd.wd", 128: "sse2.
 
 class Method(enum.Enum):
     PLAIN = enum.auto()
-    # Three steps of the depth for two multiplications; see pairing.py.
+    # Two steps of the depth in every three or four for one multiplication; see pairing.py.
     PAIRED = enum.auto()
     # Only the steps in a list; see sparse.py.
     SPARSE = enum.auto()
@@ -71,9 +71,8 @@ class Operands(NamedTuple):
 
 
 def write_microkernel(tiles: Tiles, code: Function, rows: int, vectors: int) -> None:
-    {Method.PAIRED: _PairedTile, Method.SPARSE: _SparseTile}.get(tiles.method, _Tile)(
-        tiles, code, rows, vectors
-    ).write()
+    kinds = {Method.PAIRED: _StaggeredTile if tiles.is_staggered else _PairedTile, Method.SPARSE: _SparseTile}
+    kinds.get(tiles.method, _Tile)(tiles, code, rows, vectors).write()
 
 
 class _Tile:
@@ -110,7 +109,7 @@ class _Tile:
 
     def _rows_of(self, tap: Integer) -> list[Value]:
         rows = (self._given.rows.at(self._given.tap_step * tap + r).load(POINTER) for r in range(self._rows))
-        return [row.at(self._given.skip, self._factor) for row in rows]
+        return [row.at(self._given.skip * self._tiles.interleaved, self._factor) for row in rows]
 
     def _prefetch(self, piece: int, pieces: int) -> None:
         """One piece's share of those in a turn of the loop."""
@@ -176,6 +175,26 @@ class _PairedTile(_Tile):
                     for v in range(self._vectors):
                         self._add_in_place(r, v, z, third[v])
                         self._add_in_place(r, v, x + second[v], y + first[v])
+
+
+class _StaggeredTile(_Tile):
+    """The first vector pairs the first two steps of every four, and the second vector the other two."""
+
+    def _multiply(self) -> None:
+        a, tiles = self._rows_of(0), self._tiles
+        assert tiles.stretch == tiles.lanes
+        for k in self._code.range(0, self._given.depth * tiles.interleaved, tiles.stretch * tiles.interleaved):
+            for piece in range(tiles.stretch // 2):
+                self._prefetch(piece, tiles.stretch // 2)
+                first, second = (self._next_row(self._b_step) for _ in range(2))
+                paired, plain = piece % 2, 1 - piece % 2
+                for r, row in enumerate(a):
+                    x, y = (self._element(row, k + (2 * piece + step)) for step in range(2))
+                    if plain < self._vectors:
+                        self._add_in_place(r, plain, x, first[plain])
+                        self._add_in_place(r, plain, y, second[plain])
+                    if paired < self._vectors:
+                        self._add_in_place(r, paired, x + second[paired], y + first[paired])
 
 
 class _SparseTile(_Tile):

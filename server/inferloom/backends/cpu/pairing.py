@@ -1,9 +1,10 @@
-"""Float32 products with a third fewer multiplications, for processors whose adders work beside their multipliers.
+"""Float32 products with up to a third fewer multiplications, for processors whose adders work beside their multipliers.
 
     a0 b0 + a1 b1  =  (a0 + b1) (a1 + b0)  -  a0 a1  -  b0 b1                    (Winograd, 1968)
 
 The last two terms belong to one row and to one column, so they are summed once and taken off at the end. A tile does
-two steps of the depth this way and the third in the usual way, which fills two adders and two multipliers alike.
+two steps of the depth this way and the third in the usual way, which fills two adders and two multipliers alike. With
+AVX2 it pairs two steps in four, since its loads allow no more.
 
 Sums such as a0 + b1 lose nothing only if both sides are of one size. So every row and column of B is scaled to a root
 mean square of 1, A takes the inverse along the depth, and then every row of A is scaled likewise. The error of a result
@@ -20,11 +21,9 @@ from typing import Any
 
 import numpy as np
 
-from inferloom.backends.cpu.abi import Generator, Kernel
+from inferloom.backends.cpu.abi import Kernel
+from inferloom.backends.cpu.balancing import Balanced, balancing_kernel, pair_starts
 from inferloom.backends.cpu.blocks import Multiplication
-from inferloom.backends.cpu.builder import F32, F64, Value
-from inferloom.backends.cpu.elements import Place
-from inferloom.backends.cpu.functions import across
 from inferloom.backends.cpu.memory import Weights
 from inferloom.backends.cpu.microkernels import Method
 from inferloom.backends.cpu.packing import is_weights, is_whole, key_of, packed_weights, sample
@@ -32,7 +31,7 @@ from inferloom.backends.cpu.target import Target
 from inferloom.backends.cpu.tiles import Tiles
 from inferloom.backends.lowering.binding import Address
 from inferloom.backends.lowering.launches import Launch, Product
-from inferloom.backends.lowering.terms import FLOAT32, Accumulator, Load, load, merged, substituted
+from inferloom.backends.lowering.terms import FLOAT32, Accumulator, Load, load, substituted, where
 from inferloom.backends.lowering.views import View
 from inferloom.graph import sizes
 
@@ -43,7 +42,6 @@ _MOST_SMALL, _SMALL = 0.3, 0.01
 _MOST_APART = 4
 # Scales stay far from where their squares would leave the range of float32.
 _TAMEST = 1e-12
-_ROW_WORK, _ROWS_AT_ONCE = 16, 4
 
 
 def paired(launch: Launch, product: Product, target: Target, weights: Weights) -> tuple[Kernel, Multiplication] | None:
@@ -64,12 +62,13 @@ def paired(launch: Launch, product: Product, target: Target, weights: Weights) -
 
     tiles, columns = Tiles(target, FLOAT32, Method.PAIRED), b.shape[-1]
     depth = math.prod(b.shape[1:-1])
-    padded = depth + -depth % (3 * tiles.lanes)
+    prepared = Balanced.of(tiles, rows, depth)
+    padded = prepared.depth
     scaled: list[np.ndarray] = []
 
     def fill(array: np.ndarray) -> None:
         matrix, array[0, :padded], array[1, :columns], array[2, :columns] = _balanced(
-            b.array().reshape(depth, columns), padded, apart
+            b.array().reshape(depth, columns), padded, apart, tiles
         )
         scaled.append(matrix)
 
@@ -80,16 +79,17 @@ def paired(launch: Launch, product: Product, target: Target, weights: Weights) -
         product,
         tiles,
         padded,
-        lambda: (scaled or _balanced(b.array().reshape(depth, columns), padded, apart))[0][None],
+        lambda: (scaled or _balanced(b.array().reshape(depth, columns), padded, apart, tiles))[0][None],
     )
     by_depth, by_column, column_sums = (
         replace(View.of(factors, key), shape=(n,), strides=(1,), offset=row * factors.shape[1])
         for row, n in enumerate((padded, columns, columns))
     )
 
-    # A row ends with its scale and the sum of its pairs.
-    prepared = View.dense(FLOAT32, (*rows.values(), padded + tiles.lanes))
-    a, row_scale, row_sum = (load(replace(prepared, offset=start), [*rows, None]) for start in (0, padded, padded + 1))
+    a, row_scale, (row_sum, *later_sums) = prepared.a, prepared.scale, prepared.pair_sums
+    for later in later_sums:
+        is_later = load(View.of(_is_second_vector(columns, tiles).astype(np.int32), None), [product.column]) > 0
+        row_sum = where(is_later, later, row_sum)
     sums = Accumulator(FLOAT32, axes=product.result.axes)
     result = (sums - row_sum - load(column_sums, [product.column])) * load(by_column, [product.column]) * row_scale
     for k in apart:
@@ -97,8 +97,8 @@ def paired(launch: Launch, product: Product, target: Target, weights: Weights) -
         result += Load(product.a.buffer, product.a.offset + k, product.a.strides) * load(row, [product.column])
     core = replace(product, result=sums, a=a)
     after = replace(launch, term=substituted(launch.term, product.result, result), core=core)
-    kernel = _preparing_kernel(target, rows, product.a, a, Address(by_depth.buffer), depth, padded)
-    return kernel, Multiplication(after, tiles, panels, padded, Address(prepared.buffer))
+    kernel = balancing_kernel(tiles, rows, product.a, depth, Address(by_depth.buffer), prepared)
+    return kernel, Multiplication(after, tiles, panels, padded, Address(a.buffer))
 
 
 def _uneven_rows(matrix: np.ndarray) -> list[int] | None:
@@ -120,7 +120,7 @@ def _uneven_rows(matrix: np.ndarray) -> list[int] | None:
 
 
 def _balanced(
-    matrix: np.ndarray, padded: int, apart: list[int]
+    matrix: np.ndarray, padded: int, apart: list[int], tiles: Tiles
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """The scaled matrix, with rows of zeros up to `padded`; the factors of its rows and columns; its sums of pairs."""
     depth, columns = matrix.shape
@@ -129,64 +129,20 @@ def _balanced(
     by_depth[:depth][(by_depth[:depth] < _TAMEST**1.5) & matrix.any(1)] = _TAMEST**1.5
     by_depth[apart] = 0
     # Without this, the pairs of an A that is all positive would add up to a large sum that has to cancel.
-    by_depth[::6] *= -1
+    for start in pair_starts(tiles):
+        by_depth[start :: 2 * tiles.period] *= -1
     np.multiply(matrix, _inverse(by_depth[:depth])[:, None], out=scaled[:depth])
     by_column = np.sqrt(np.einsum("kn,kn->n", scaled, scaled) / depth)
     scaled *= _inverse(by_column)
-    return scaled, by_depth, by_column, np.einsum("kn,kn->n", scaled[0::3], scaled[1::3])
+    period = tiles.period
+    pairs = [np.einsum("kn,kn->n", scaled[k::period], scaled[k + 1 :: period]) for k in pair_starts(tiles)]
+    return scaled, by_depth, by_column, np.where(_is_second_vector(columns, tiles), pairs[-1], pairs[0])
+
+
+def _is_second_vector(columns: int, tiles: Tiles) -> np.ndarray:
+    return np.arange(columns) % tiles.panel_width(columns) >= tiles.lanes
 
 
 def _inverse(factors: np.ndarray) -> np.ndarray:
     result: np.ndarray = np.divide(1, factors, out=np.zeros_like(factors), where=factors != 0)
     return result
-
-
-def _preparing_kernel(
-    target: Target, rows: dict[int, Any], source: Load, a: Load, by_depth: Address, depth: int, padded: int
-) -> Kernel:
-    generator, lanes = Generator(target), target.lanes()
-    code, extents = generator.code, merged(rows, [source, a])
-    for request, low, high in generator.spans(*generator.share(generator.units)):
-        start = Place(code, request, lanes)
-        # A row is one chain of steps that wait for each other, so each pass takes a few rows before the next begins.
-        for top in code.range(low, high, _ROWS_AT_ONCE):
-            bottom = code.minimum(top + _ROWS_AT_ONCE, high)
-            for place in (start.located(row, extents) for row in code.range(top, bottom)):
-                _weigh(place, place.address(source), place.address(a), request.pointer(by_depth), depth, padded)
-            for place in (start.located(row, extents) for row in code.range(top, bottom)):
-                _normalise(place, place.address(a), padded)
-    count = sizes.product(rows.values())
-    kernel = generator.finish("balance", count, count * (padded * _ROW_WORK))
-    kernel.cost = (0, count * (4 * (depth + padded)))
-    return kernel
-
-
-def _weigh(place: Place, given: Value, kept: Value, factors: Value, depth: int, padded: int) -> None:
-    """Keeps a row times the factors of the depth, and after it its scale and the inverse of that."""
-    code, lanes, vector = place.code, place.lanes, F32.by(place.lanes)
-    squares = code.variable(0, F64.by(lanes))
-    for piece in place.vectors(-1, 0, depth, depth):
-        k = piece.position[-1]
-        x = given.at(k, F32).load(vector, piece.mask) * factors.at(k, F32).load(vector)
-        kept.at(k, F32).store(x)
-        squares.value = code.multiply_add(x.to(F64), x.to(F64), squares.value)
-    for k in range(depth + -depth % lanes, padded, lanes):
-        kept.at(k, F32).store(code.value(0, vector))
-    mean = across(squares.value, Value.__add__) * (1 / depth)
-    scale = code.maximum(code.intrinsic("sqrt", mean).to(F32), 1e-37)
-    kept.at(padded, F32).store(code.select(mean.equals(0), 0.0, scale))
-    kept.at(padded + 1, F32).store(1.0 / scale)
-
-
-def _normalise(place: Place, kept: Value, padded: int) -> None:
-    """Multiplies a row by that inverse, whose place the sum of its pairs then takes."""
-    code, lanes, vector = place.code, place.lanes, F32.by(place.lanes)
-    inverse, pairs = kept.at(padded + 1, F32).load(F32), [code.variable(0, vector) for _ in range(3)]
-    for k in code.range(0, padded, 3 * lanes):
-        three = [kept.at(k + part * lanes, F32).load(vector) * inverse for part in range(3)]
-        for part, x in enumerate(three):
-            kept.at(k + part * lanes, F32).store(x)
-            firsts = code.value([float((part * lanes + lane) % 3 == 0) for lane in range(lanes)], F32)
-            following = x.shuffled(range(1, lanes + 1), three[(part + 1) % 3])
-            pairs[part].value = code.multiply_add(x * firsts, following, pairs[part].value)
-    kept.at(padded + 1, F32).store(across(pairs[0].value + pairs[1].value + pairs[2].value, Value.__add__))

@@ -130,7 +130,7 @@ class ProductGenerator(Blocked):
         code, a = self.code, self._product.a
         pointer = code.variable(self._pointers.at(slot))
         for tap in place.nest(self._product.taps):
-            address = tap.address(a)
+            address = tap.address(a).at(0 if a.shift is None else tap.value(a.shift), stored_type(a.buffer.dtype))
             if a.guard:
                 address = code.select(tap.value(a.guard), address, place.request.pointer(self._given.padding))
             pointer.value.store(address)
@@ -167,6 +167,7 @@ class ProductGenerator(Blocked):
             group, within = panel // request.size(self._group_panels), panel % request.size(self._group_panels)
         used, first_column = code.minimum(columns - within * width, width), group * columns + within * width
         vectors = divide_up(used, tiles.lanes)
+        self._prefetch_columns(request, first_column)
         # Sums that are stored at once take the same place for every tile.
         are_brief = slabs.taps == self._taps and isinstance(depth, int) and depth <= slabs.depth
         for tap in code.range(0, self._taps, slabs.taps):

@@ -19,7 +19,7 @@ class Target:
     has_half: bool = True
     cpu: str = "generic"
     features: str = ""
-    # Whether its vector adders work at full speed beside its multipliers. Zen 3's add only a fifth, which does not pay.
+    # Whether its vector adders work beside its multipliers, and pairing has been timed on it.
     pairs: bool = False
     # Whether products skip the zeros that a ReLU leaves. Like pairing, that takes x86's multiply-add.
     skips_zeros: bool = False
@@ -85,7 +85,7 @@ def host() -> Target | None:
         target,
         cpu=cpu,
         features=features.flatten(),
-        pairs=is_widest and cpu == "znver5",
+        pairs=cpu == ("znver5" if is_widest else "znver3"),
         skips_zeros=target.name == "AVX2" or (is_widest and cpu.startswith("znver")),
         wants_tall_tiles=is_widest and not cpu.startswith("znver"),
         throttles=is_widest and cpu in ("skylake-avx512", "cascadelake"),

@@ -12,6 +12,7 @@ from inferloom.backends.lowering.terms import FLOAT32, INT32, working_type
 
 # In rows and vectors. Fewer rows have more zeros in common, and pairing holds three rows of B at once.
 _OWN_SHAPES = {Method.SPARSE: (3, 4), Method.PAIRED: (10, 2)}
+_STAGGERED_ROWS = 5
 # With 16 registers a step is short, and a loop's own instructions count whenever another thread shares the core.
 _LONG_TURN = 8
 
@@ -31,7 +32,24 @@ class Tiles(NamedTuple):
         return Tiles(target, storage, method, target.wants_tall_tiles)
 
     @property
+    def is_staggered(self) -> bool:
+        """With 16 registers two vectors take turns at pairing, so that its sums can overwrite the elements of A."""
+        return self.method is Method.PAIRED and self.target.tile_vectors == 2
+
+    @property
+    def period(self) -> int:
+        """The steps in which each vector has one pair."""
+        return 4 if self.is_staggered else 3
+
+    @property
+    def interleaved(self) -> int:
+        """So many rows of A take turns in memory, a vector each, since one stream is fetched better than five."""
+        return self.rows if self.is_staggered else 1
+
+    @property
     def rows(self) -> int:
+        if self.is_staggered:
+            return _STAGGERED_ROWS
         if self.method in _OWN_SHAPES:
             return _OWN_SHAPES[self.method][0]
         return 8 if self.is_tall else 6
@@ -57,7 +75,7 @@ class Tiles(NamedTuple):
     def stretch(self) -> int:
         """The steps in one turn of the loop. With pairing, every depth must be a multiple of it."""
         if self.method is Method.PAIRED:
-            return 6
+            return 2 * self.period
         return _LONG_TURN if self.method is Method.PLAIN and self.target.tile_vectors == 2 else 4
 
     def panel_width(self, columns: int) -> int:
