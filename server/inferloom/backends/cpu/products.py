@@ -168,8 +168,15 @@ class ProductGenerator(Blocked):
         used, first_column = code.minimum(columns - within * width, width), group * columns + within * width
         vectors = divide_up(used, tiles.lanes)
         self._prefetch_columns(request, first_column)
+        # A narrow tile's epilogue is too short to repay fetching its operands again, so a block's come together.
+        is_late = tiles.widest <= _NARROW_PANEL
         # Sums that are stored at once take the same place for every tile.
-        are_brief = slabs.taps == self._taps and isinstance(depth, int) and depth <= slabs.depth
+        are_brief = not is_late and slabs.taps == self._taps and isinstance(depth, int) and depth <= slabs.depth
+
+        def store(top: Integer, height: Value, sums: Value) -> None:
+            for row in code.range(0, height):
+                self._store_row(self._recall(top + row), sums.at(row * width, scalar), first_column, used, width)
+
         for tap in code.range(0, self._taps, slabs.taps):
             for k in code.range(0, code.maximum(depth, 1), slabs.depth):
                 taps, length = code.minimum(self._taps - tap, slabs.taps), code.minimum(depth - k, slabs.depth)
@@ -181,10 +188,11 @@ class ProductGenerator(Blocked):
                     a = (self._pointers.at(tap * self._block + top), self._block, taps, group * depth + k, length)
                     c = (sums, width, (tap + k > 0).to(I64))
                     self._call(request, Tile(top, height, tap, k), vectors, Operands(*a, slab, width, *c, ahead, pace))
-                    with code.when(is_last):
-                        for row in code.range(0, height):
-                            place = self._recall(top + row)
-                            self._store_row(place, sums.at(row * width, scalar), first_column, used, width)
+                    if not is_late:
+                        with code.when(is_last):
+                            store(top, height, sums)
+        if is_late:
+            store(0, count, self._sums)
 
     def _call(self, request: Request, tile: Tile, vectors: Value, operands: Operands) -> None:
         self._tiles.call(request.pointer(self._table), tile.height, vectors, operands)
