@@ -7,13 +7,14 @@ may start in the middle of one, and every row's place is noted.
     group 1    r3 r4 r5 r6 r7 | r3 r4 r5 r6 r7 | ...
 """
 
-import functools
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import NamedTuple
 
 from inferloom.backends.cpu.abi import Generator, Kernel
-from inferloom.backends.cpu.builder import F32, F64, Value
+from inferloom.backends.cpu.builder import F32, F64, Type, Value
 from inferloom.backends.cpu.elements import Place
 from inferloom.backends.cpu.functions import across
 from inferloom.backends.cpu.tiles import Tiles
@@ -24,6 +25,8 @@ from inferloom.graph import sizes
 from inferloom.graph.sizes import Size
 
 _ROW_WORK, _ROWS_AT_ONCE = 16, 5
+# A sum of squares beyond this, or below its inverse, is taken again in float64.
+_WILDEST = 1e30
 
 
 def pair_starts(tiles: Tiles) -> range:
@@ -62,68 +65,95 @@ def balancing_kernel(
     for request, low, high in generator.spans(first, last):
         start, lead = Place(code, request, lanes), (in_batch.value - low) % group
         in_batch.value += high - low
-        # A row is one chain of steps that wait for each other, so each pass takes a few rows before the next begins.
-        for top in code.range(low, high, _ROWS_AT_ONCE):
-            bottom = code.minimum(top + _ROWS_AT_ONCE, high)
-            for row in code.range(top, bottom):
-                place, member = start.located(row, extents), (row + lead) % group
-                place.address(result.place).store((row + lead - member) * (result.depth + lanes) + member * lanes)
-                _weigh(tiles, place, place.address(source), depth, request.pointer(by_depth), result)
-            for row in code.range(top, bottom):
-                _normalise(tiles, start.located(row, extents), result)
+        for top in code.range(low - (low + lead) % group, high, _ROWS_AT_ONCE):
+            places, homes = [], []
+            for step in range(_ROWS_AT_ONCE):
+                # Beyond the ends, the first and the last row are computed again.
+                row = code.minimum(code.maximum(top + step, low), high - 1)
+                member, place = (row + lead) % group, start.located(row, extents)
+                offset = (row + lead - member) * (result.depth + lanes) + member * lanes
+                place.address(result.place).store(offset)
+                places.append(place)
+                homes.append(place.address(result.a).at(offset, F32))
+            some = _Rows(tiles, places, [each.address(source) for each in places], request.pointer(by_depth), depth)
+            _normalise(some, _inverse_scales(some, result), homes, result)
     count = sizes.product(rows.values())
     kernel = generator.finish("balance", count, count * (result.depth * _ROW_WORK))
     kernel.cost = (0, count * (4 * (depth + result.depth)))
     return kernel
 
 
+class _Rows(NamedTuple):
+    """A row is one chain of steps that wait for each other, so a few run abreast."""
+
+    tiles: Tiles
+    places: list[Place]
+    given: list[Value]
+    factors: Value
+    depth: int
+
+    def turns(self, parts: int) -> Iterator[tuple[Value, list[list[Value]]]]:
+        """Along the depth, so many vectors of each row times their factors. The last are filled with zeros."""
+        code, lanes, vector = self.factors.function, self.tiles.lanes, F32.by(self.tiles.lanes)
+
+        def weighed(k: Value, masks: Sequence[Value | None]) -> list[list[Value]]:
+            steps = [(k + part * lanes, mask) for part, mask in enumerate(masks)]
+            return [
+                [row.at(at, F32).load(vector, mask) * self.factors.at(at, F32).load(vector) for at, mask in steps]
+                for row in self.given
+            ]
+
+        whole = self.depth - self.depth % (parts * lanes)
+        for k in code.range(0, whole, parts * lanes):
+            yield k, weighed(k, [None] * parts)
+        if whole < self.depth:
+            masks = [self.places[0].first_lanes(self.depth - whole - part * lanes) for part in range(parts)]
+            yield code.value(whole), weighed(code.value(whole), masks)
+
+    def squares(self, type_: Type) -> list[Value]:
+        code = self.factors.function
+        totals = [code.variable(0, type_.by(self.tiles.lanes)) for _ in self.given]
+        for _, rows in self.turns(1):
+            for total, (x,) in zip(totals, rows, strict=True):
+                total.value = code.multiply_add(x.to(type_), x.to(type_), total.value)
+        return [across(total.value, Value.__add__).to(F64) for total in totals]
+
+
 def _parts(tiles: Tiles) -> int:
-    """So many vectors hold whole periods, and are computed abreast."""
-    return 3 if tiles.period == 3 else 2
+    """So many vectors hold whole periods."""
+    return math.lcm(tiles.period, tiles.lanes) // tiles.lanes
 
 
-def _kept(place: Place, result: Balanced) -> Value:
-    return place.address(result.a).at(place.address(result.place).load(), F32)
+def _inverse_scales(rows: _Rows, result: Balanced) -> list[Value]:
+    """Notes the scales themselves."""
+    code, inverses = rows.factors.function, []
+    totals = [code.variable(each) for each in rows.squares(F32)]
+    are_tame = [(each.value > 1 / _WILDEST) & (each.value < _WILDEST) for each in totals]
+    with code.when(~reduce(Value.__and__, are_tame)):
+        for total, is_tame, wide in zip(totals, are_tame, rows.squares(F64), strict=True):
+            total.value = code.select(is_tame, total.value, wide)
+    for place, total in zip(rows.places, totals, strict=True):
+        scale = code.maximum(code.intrinsic("sqrt", total.value * (1 / rows.depth)).to(F32), 1e-37)
+        place.address(result.scale).store(code.select(total.value.equals(0), 0.0, scale))
+        inverses.append(1.0 / scale)
+    return inverses
 
 
-def _weigh(tiles: Tiles, place: Place, given: Value, depth: int, factors: Value, result: Balanced) -> None:
-    """Keeps a row times the factors of the depth. Notes its scale, and for now the inverse in place of a sum."""
-    code, lanes, vector, kept = place.code, place.lanes, F32.by(place.lanes), _kept(place, result)
-    squares = [code.variable(0, F64.by(lanes)) for _ in range(_parts(tiles))]
-
-    def take(k: Value, part: int, mask: Value | None = None) -> None:
-        x = given.at(k, F32).load(vector, mask) * factors.at(k, F32).load(vector)
-        kept.at(k * tiles.interleaved, F32).store(x)
-        squares[part].value = code.multiply_add(x.to(F64), x.to(F64), squares[part].value)
-
-    whole = depth - depth % (len(squares) * lanes)
-    for k in code.range(0, whole, len(squares) * lanes):
-        for part in range(len(squares)):
-            take(k + part * lanes, part)
-    for part, start in enumerate(range(whole, result.depth, lanes)):
-        take(code.value(start), part, place.first_lanes(depth - start))
-    mean = across(functools.reduce(Value.__add__, (each.value for each in squares)), Value.__add__) * (1 / depth)
-    scale = code.maximum(code.intrinsic("sqrt", mean).to(F32), 1e-37)
-    place.address(result.scale).store(code.select(mean.equals(0), 0.0, scale))
-    place.address(result.pair_sums[0]).store(1.0 / scale)
-
-
-def _normalise(tiles: Tiles, place: Place, result: Balanced) -> None:
-    code, lanes, vector, kept = place.code, place.lanes, F32.by(place.lanes), _kept(place, result)
-    inverse, parts, starts = place.address(result.pair_sums[0]).load(F32), _parts(tiles), pair_starts(tiles)
+def _normalise(rows: _Rows, inverses: list[Value], homes: list[Value], result: Balanced) -> None:
+    code, tiles, lanes = rows.factors.function, rows.tiles, rows.tiles.lanes
+    parts, starts = _parts(tiles), pair_starts(tiles)
     steps = [[(part * lanes + lane) % tiles.period for lane in range(lanes)] for part in range(parts)]
-    products = [code.variable(0, vector) for _ in range(parts)]
-    for k in code.range(0, result.depth, parts * lanes):
-        homes = [kept.at((k + part * lanes) * tiles.interleaved, F32) for part in range(parts)]
-        scaled = [home.load(vector) * inverse for home in homes]
-        for part, x in enumerate(scaled):
-            homes[part].store(x)
-            partners = [lane + (step in starts) for lane, step in enumerate(steps[part])]
-            following = x.shuffled(partners, scaled[(part + 1) % parts])
-            products[part].value = code.multiply_add(x, following, products[part].value)
+    products = [[code.variable(0, F32.by(lanes)) for _ in steps] for _ in homes]
+    for k, weighed in rows.turns(parts):
+        for vectors, inverse, home, totals in zip(weighed, inverses, homes, products, strict=True):
+            scaled = [x * inverse for x in vectors]
+            for part, x in enumerate(scaled):
+                home.at((k + part * lanes) * tiles.interleaved, F32).store(x)
+                partners = [lane + (step in starts) for lane, step in enumerate(steps[part])]
+                following = x.shuffled(partners, scaled[(part + 1) % parts])
+                totals[part].value = code.multiply_add(x, following, totals[part].value)
     for start, note in zip(starts, result.pair_sums, strict=True):
-        own = (
-            each.value * code.value([float(step == start) for step in steps[part]], F32)
-            for part, each in enumerate(products)
-        )
-        place.address(note).store(across(functools.reduce(Value.__add__, own), Value.__add__))
+        own = [code.value([float(step == start) for step in each], F32) for each in steps]
+        for place, totals in zip(rows.places, products, strict=True):
+            pairs = reduce(Value.__add__, (total.value * mask for total, mask in zip(totals, own, strict=True)))
+            place.address(note).store(across(pairs, Value.__add__))

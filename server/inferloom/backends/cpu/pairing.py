@@ -31,7 +31,7 @@ from inferloom.backends.cpu.target import Target
 from inferloom.backends.cpu.tiles import Tiles
 from inferloom.backends.lowering.binding import Address
 from inferloom.backends.lowering.launches import Launch, Product
-from inferloom.backends.lowering.terms import FLOAT32, Accumulator, Load, load, substituted, where
+from inferloom.backends.lowering.terms import FLOAT32, Accumulator, Load, Position, load, substituted, where
 from inferloom.backends.lowering.views import View
 from inferloom.graph import sizes
 
@@ -88,8 +88,7 @@ def paired(launch: Launch, product: Product, target: Target, weights: Weights) -
 
     a, row_scale, (row_sum, *later_sums) = prepared.a, prepared.scale, prepared.pair_sums
     for later in later_sums:
-        is_later = load(View.of(_is_second_vector(columns, tiles).astype(np.int32), None), [product.column]) > 0
-        row_sum = where(is_later, later, row_sum)
+        row_sum = where(_is_second_vector(Position(product.column), tiles), later, row_sum)
     sums = Accumulator(FLOAT32, axes=product.result.axes)
     result = (sums - row_sum - load(column_sums, [product.column])) * load(by_column, [product.column]) * row_scale
     for k in apart:
@@ -136,11 +135,11 @@ def _balanced(
     scaled *= _inverse(by_column)
     period = tiles.period
     pairs = [np.einsum("kn,kn->n", scaled[k::period], scaled[k + 1 :: period]) for k in pair_starts(tiles)]
-    return scaled, by_depth, by_column, np.where(_is_second_vector(columns, tiles), pairs[-1], pairs[0])
+    return scaled, by_depth, by_column, np.where(_is_second_vector(np.arange(columns), tiles), pairs[-1], pairs[0])
 
 
-def _is_second_vector(columns: int, tiles: Tiles) -> np.ndarray:
-    return np.arange(columns) % tiles.panel_width(columns) >= tiles.lanes
+def _is_second_vector(column: Any, tiles: Tiles) -> Any:
+    return (column & tiles.lanes) > 0
 
 
 def _inverse(factors: np.ndarray) -> np.ndarray:
