@@ -9,13 +9,14 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from inferloom.backends.cpu import backend
+from inferloom.backends.cpu import backend, microkernels
 from inferloom.backends.cpu.overwriting import overwritten
 from inferloom.backends.cpu.target import TARGETS, host
 from tests.runtime.case import IMAGES, ROWS, Case
 from tests.runtime.harness import (
     assert_close,
     assert_compiled,
+    assert_same_bits,
     build,
     check_against_reference,
     on_cpu,
@@ -209,6 +210,31 @@ def test_pairing(target, case):
     network = on_cpu(target)(case.model)
     assert "balance" in kernels(network)
     check_against_reference(network, case.model, case.requests)
+
+
+@needs_avx2
+@pytest.mark.parametrize("case", PAIRED, ids=by_name)
+def test_the_pairing_of_wide_registers_on_any_processor(case, monkeypatch):
+    def add(tile, row, vector, a, b):
+        tile._totals[row, vector].value += a * b
+
+    monkeypatch.setattr(microkernels._Tile, "_add_in_place", add)
+    network = on_cpu(replace(PAIRING[-1], name="two halves", vector_bits=512, tile_vectors=4))(case.model)
+    assert "balance" in kernels(network)
+    check_against_reference(network, case.model, case.requests)
+
+
+@pytest.mark.parametrize("target", PAIRING, ids=by_name)
+def test_paired_rows_keep_their_bits_wherever_a_batch_puts_them(target):
+    network = on_cpu(target)(PAIRED[0].model)
+    requests = [random_feeds({"x": "float[m,100]", "r": "float[m,200]"}, {"m": m}, m) for m in (1, 2, 3, 4, 6, 0, 13)]
+    # These rows' squares leave the range of float32, and their neighbours' do not.
+    requests[2]["x"][1] *= 1e25
+    requests[4]["x"][0] *= 1e-25
+    alone = [network.run(feeds) for feeds in requests]
+    for first in range(len(requests)):
+        for together, own in zip(network.run_batch(requests[first:] * 9), alone[first:] * 9, strict=True):
+            assert_same_bits(together, own)
 
 
 def spread(*shape, decades):

@@ -15,6 +15,8 @@ from google.protobuf import descriptor_pool
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from inferloom.budget import LEDGER
+from inferloom.cgroup import usable_cores
 from inferloom.errors import InvalidArgumentError, UnavailableError
 from inferloom.rpc.status import is_disconnection
 from inferloom.rpc.streams import unless_stopping
@@ -30,6 +32,8 @@ _OPTIONS = dict(GRPC_OPTIONS) | {
     # Otherwise a client with no call under way may ping only once in two hours.
     "grpc.keepalive_permit_without_calls": 1,
 }
+# Of the event loop. Each takes a few microseconds.
+_POLLING_TURNS = 10
 
 Host = ipaddress.IPv4Address | ipaddress.IPv6Address
 
@@ -163,12 +167,21 @@ class _Methods(grpc.GenericRpcHandler):
     """Those of all our services in one table, since gRPC asks each table in turn on every call."""
 
     def __init__(self, services: Sequence[Service]) -> None:
+        self._loop, self._is_polling, self._has_spare_core = asyncio.get_running_loop(), False, usable_cores() > 1
         self._handlers = {
             f"/{each.name}/{name}": handler for each in services for name, handler in each.handlers().items()
         }
 
     def service(self, details: grpc.HandlerCallDetails) -> grpc.RpcMethodHandler | None:
+        if self._has_spare_core and not (self._is_polling or LEDGER.held["requests"]):
+            self._poll(_POLLING_TURNS)
         return self._handlers.get(details.method)
+
+    def _poll(self, turns: int) -> None:
+        """A call's message follows from another thread in less time than an idle loop takes to sleep and wake."""
+        self._is_polling = turns > 0
+        if turns:
+            self._loop.call_soon(self._poll, turns - 1)
 
 
 class _Unregistered:

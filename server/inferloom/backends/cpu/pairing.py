@@ -86,9 +86,8 @@ def paired(launch: Launch, product: Product, target: Target, weights: Weights) -
         for row, n in enumerate((padded, columns, columns))
     )
 
-    a, row_scale, (row_sum, *later_sums) = prepared.a, prepared.scale, prepared.pair_sums
-    for later in later_sums:
-        row_sum = where(_is_second_vector(Position(product.column), tiles), later, row_sum)
+    a, row_scale, is_second = prepared.a, prepared.scale, _is_second_vector(Position(product.column), tiles)
+    row_sum = where(is_second if tiles.is_staggered else None, prepared.pair_sums[-1], prepared.pair_sums[0])
     sums = Accumulator(FLOAT32, axes=product.result.axes)
     result = (sums - row_sum - load(column_sums, [product.column])) * load(by_column, [product.column]) * row_scale
     for k in apart:
