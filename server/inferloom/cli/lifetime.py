@@ -81,6 +81,8 @@ def run(settings: Settings) -> None:
     sys.setswitchinterval(0.0001)
     # What has been imported lasts for ever, so collections need not pause requests to look at it.
     gc.freeze()
+    # Python 3.13's own. Below it, the calls in flight set off collections that find nothing.
+    gc.set_threshold(2000)
     LEDGER.budget = settings.memory_budget or LEDGER.budget
     # The usual soft limit on open files is below --max-http-connections.
     with suppress(ValueError, OSError):
