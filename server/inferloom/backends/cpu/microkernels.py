@@ -143,7 +143,10 @@ class _Tile:
     def _accumulate(self, total: Value, a: Value, b: Value) -> Value:
         code, method, bits = self._code, self._tiles.method, self._tiles.target.vector_bits
         result: Value
-        if method is Method.INT8 and not self._tiles.target.multiplies_bytes:
+        is_bytewise = method is Method.INT8 and not self._tiles.target.multiplies_bytes
+        if bits == 256 and (is_bytewise or method is Method.INT16):
+            result = _add_products(total, a, b, is_bytewise)
+        elif is_bytewise:
             pairs = multiply_bytes(a, b)
             result = total + multiply_shorts(pairs, code.value(1, pairs.type))
         elif method is Method.INT8:
@@ -232,6 +235,17 @@ class _SparseTile(_Tile):
             weight = row.at(v * self._tiles.lanes, self._factor).load(self._sum)
             for r, factor in enumerate(factors):
                 self._add_in_place(r, v, factor, weight)
+
+
+def _add_products(total: Value, a: Value, b: Value, are_bytes: bool) -> Value:
+    """For AVX2, with one spare register. Left to choose, LLVM regroups integer sums until it must spill them."""
+    code, ones = total.function, "[16 x i16]"
+    code.module.declarations["ones"] = f"@ones = private constant {ones} [{', '.join(['i16 1'] * 16)}], align 32"
+    multiply = "vpmaddubsw $4, $3, $1; vpmaddwd $5, $1, $1" if are_bytes else "vpmaddwd $4, $3, $1"
+    instructions = f'asm sideeffect "{multiply}; vpaddd $1, $0, $0", "=x,=&x,0,x,x,*m"'
+    both = f"{{{total.type}, {total.type}}}"
+    pair = code.emit(total.type, f"call {both} {instructions}({total}, {a}, {b}, ptr elementtype({ones}) @ones)")
+    return code.emit(total.type, f"extractvalue {both} {pair.name}, 0")
 
 
 def multiply_bytes(unsigned: Value, signed: Value) -> Value:
