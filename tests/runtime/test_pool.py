@@ -51,7 +51,7 @@ def together(count, function):
 
 @pytest.mark.parametrize("runs", [1, 3, 7])
 def test_runs_share_every_core_evenly(wide, runs):
-    all_hold, met = threading.Event(), set()
+    all_hold, met, begun = threading.Event(), set(), set()
     leaders, all_met, waits = threading.Barrier(runs, all_hold.set), threading.Event(), []
 
     def lead(_):
@@ -63,7 +63,9 @@ def test_runs_share_every_core_evenly(wide, runs):
         def meet(job, task, tasks, scratch):
             widths.append(job[Job.WORKERS])
             met.add(threading.get_ident())
-            if len(met) >= wide.size:
+            begun.add(leader)
+            # A worker that was called for the first step may join the second late, and be counted in a run's place.
+            if len(met) >= wide.size and len(begun) == runs:
                 all_met.set()
             waits.append(all_met.wait(PATIENCE))
 
