@@ -4,7 +4,7 @@
 
 The last two terms belong to one row and to one column, so they are summed once and taken off at the end. A tile does
 two steps of the depth this way and the third in the usual way, which fills two adders and two multipliers alike. With
-AVX2 it pairs two steps in four, since its loads allow no more.
+AVX2 it pairs two steps in four, since its 16 registers hold no more.
 
 Sums such as a0 + b1 lose nothing only if both sides are of one size. So every row and column of B is scaled to a root
 mean square of 1, A takes the inverse along the depth, and then every row of A is scaled likewise. The error of a result
@@ -138,6 +138,7 @@ def _balanced(
 
 
 def _is_second_vector(column: Any, tiles: Tiles) -> Any:
+    """Of its panel, which is two wide. For an array of columns or a term alike."""
     return (column & tiles.lanes) > 0
 
 
