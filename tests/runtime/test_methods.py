@@ -42,6 +42,10 @@ def kernels(network):
     return [step.kernel for step in network.steps]
 
 
+def pairs(network):
+    return any(kernel.endswith("(paired)") for kernel in kernels(network))
+
+
 def convolution(channels, filters, pads, sizes="h,w"):
     body = f"c = Conv<pads={pads}>(x, k, b); y = Relu(c)"
     weights = {"k": f"float[{filters},{channels},3,3]", "b": f"float[{filters}]"}
@@ -208,7 +212,7 @@ PAIRED = [
 @pytest.mark.parametrize("case", PAIRED, ids=by_name)
 def test_pairing(target, case):
     network = on_cpu(target)(case.model)
-    assert "balance" in kernels(network)
+    assert pairs(network)
     check_against_reference(network, case.model, case.requests)
 
 
@@ -220,8 +224,17 @@ def test_the_pairing_of_wide_registers_on_any_processor(case, monkeypatch):
 
     monkeypatch.setattr(microkernels._Tile, "_add_in_place", add)
     network = on_cpu(replace(PAIRING[-1], name="two halves", vector_bits=512, tile_vectors=4))(case.model)
-    assert "balance" in kernels(network)
+    assert pairs(network)
     check_against_reference(network, case.model, case.requests)
+
+
+@pytest.mark.parametrize("target", PAIRING, ids=by_name)
+@pytest.mark.parametrize("depth", [8192, 8193])
+def test_the_deepest_paired_rows_fit_a_workers_memory(target, depth):
+    model = build("y = MatMul(x, w)", {"x": f"float[m,{depth}]"}, {"w": np.float32(RANDOM.normal(size=(depth, 192)))})
+    network = on_cpu(target)(model)
+    assert pairs(network) == (depth == 8192)
+    check_against_reference(network, model, [random_feeds({"x": f"float[m,{depth}]"}, {"m": m}) for m in (95, 251)])
 
 
 @pytest.mark.parametrize("target", PAIRING, ids=by_name)
@@ -262,7 +275,7 @@ BY_FEATURE = spread(768, decades=6)
 def test_pairing_is_accurate_in_every_row_and_column(target, x, w):
     x, w = x.astype(np.float32), w.astype(np.float32)
     network = on_cpu(target)(build("y = MatMul(x, w)", {"x": "float[m,768]"}, {"w": w}))
-    assert "balance" in kernels(network)
+    assert pairs(network)
     x, w = x.astype(float), w.astype(float)
     # The size that a sum of these terms has if their signs are random, or its real size if that is larger.
     by_depth = np.sqrt(np.mean(w**2, 1))
@@ -307,7 +320,7 @@ def test_a_few_rows_with_a_huge_weight_are_multiplied_apart(body, x, count, is_p
     w[rows, 3] = 1e4
     model = build(f"y = {body}", {"x": f"float[{x}]"}, {"w": w if "MatMul" in body else w.T[..., None].copy()})
     network, feeds = on_cpu(PAIRING[0])(model), random_feeds({"x": f"float[{x}]"}, {"m": 23})
-    assert ("balance" in kernels(network)) == is_paired
+    assert pairs(network) == is_paired
     ours, exact = (np.moveaxis(each.run(feeds)["y"], 1 + ("MatMul" in body), 0) for each in (network, reference(model)))
     for column in (3, 4):
         assert_close({"y": ours[column].copy()}, {"y": exact[column].copy()})

@@ -1,30 +1,29 @@
-"""Prepares A for pairing: scales each row to a root mean square of 1, and sums the products of its pairs.
+"""The kernel for paired products. It first balances a block's rows into the worker's own memory.
 
-Where tiles read a few rows as one stream, the groups follow the rows of the whole batch, as the tiles do. So a request
-may start in the middle of one, and every row's place is noted.
+Balancing scales a row to a root mean square of 1, and sums the products of its pairs. Where tiles read a few rows as
+one stream, the whole block is one, whatever requests its rows come from:
 
-    group 0    .  .  r0 r1 r2 | .  .  r0 r1 r2 | ...        a vector of each row, then the next vector of each
-    group 1    r3 r4 r5 r6 r7 | r3 r4 r5 r6 r7 | ...
+    r0 r1 r2 r3 r4 | r0 r1 r2 r3 r4 | ... | r5 r6 r7 r8 r9 | ...        a vector of each row, then the next of each
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
-from inferloom.backends.cpu.abi import Generator, Kernel
-from inferloom.backends.cpu.builder import F32, F64, Type, Value
+from inferloom.backends.cpu.blocks import Multiplication
+from inferloom.backends.cpu.builder import F32, F64, POINTER, Type, Value
 from inferloom.backends.cpu.elements import Place
 from inferloom.backends.cpu.functions import across
+from inferloom.backends.cpu.products import Blocking, ProductGenerator
 from inferloom.backends.cpu.tiles import Tiles
 from inferloom.backends.lowering.binding import Address
-from inferloom.backends.lowering.terms import FLOAT32, INDEX, Load, load, merged
-from inferloom.backends.lowering.views import Buffer, View
-from inferloom.graph import sizes
-from inferloom.graph.sizes import Size
+from inferloom.backends.lowering.terms import FLOAT32, Term
 
-_ROW_WORK, _ROWS_AT_ONCE = 16, 5
+_ROWS_AT_ONCE = 5
+# Of a block's balanced rows.
+_MOST_ELEMENTS = 3 * 2**18
 # A sum of squares beyond this, or below its inverse, is taken again in float64.
 _WILDEST = 1e30
 
@@ -34,60 +33,63 @@ def pair_starts(tiles: Tiles) -> range:
     return range(0, tiles.period - 1, 2)
 
 
-class Balanced(NamedTuple):
-    """The prepared rows, padded with zeros to `depth`, and what the epilogue needs of each."""
+def padded_depth(tiles: Tiles, depth: int) -> int:
+    return depth + -depth % (_parts(tiles) * tiles.lanes)
+
+
+class Balancing(NamedTuple):
+    """`by_depth` holds a factor for each step of A's `depth`, which comes before the row's own."""
 
     depth: int
-    a: Load
-    place: Load
-    scale: Load
-    pair_sums: list[Load]
-
-    @staticmethod
-    def of(tiles: Tiles, rows: Mapping[int, Size], depth: int) -> "Balanced":
-        depth += -depth % (_parts(tiles) * tiles.lanes)
-        # Whole vectors between groups keep them from meeting in the same sets of the cache.
-        room = (sizes.product(rows.values()) + 2 * (tiles.interleaved - 1)) * (depth + tiles.lanes)
-        place = load(View.dense(INDEX, tuple(rows.values())), list(rows))
-        notes = View.dense(FLOAT32, (*rows.values(), count := 1 + len(pair_starts(tiles))))
-        scale, *pair_sums = (load(replace(notes, offset=number), [*rows, None]) for number in range(count))
-        return Balanced(depth, Load(Buffer(FLOAT32, room), 0, {}, shift=place), place, scale, pair_sums)
+    by_depth: Address
+    # What stands in the epilogue for a row's scale, and for each of its sums of pairs.
+    notes: Sequence[Term]
 
 
-def balancing_kernel(
-    tiles: Tiles, rows: Mapping[int, Size], source: Load, depth: int, by_depth: Address, result: Balanced
-) -> Kernel:
-    """`by_depth` holds a factor for each step of the depth, which comes before the row's own."""
-    generator, lanes, group = Generator(tiles.target), tiles.lanes, tiles.interleaved
-    code, extents = generator.code, merged(rows, [source, result.place])
-    first, last = generator.share(generator.units)
-    in_batch = code.variable(first)
-    for request, low, high in generator.spans(first, last):
-        start, lead = Place(code, request, lanes), (in_batch.value - low) % group
-        in_batch.value += high - low
-        for top in code.range(low - (low + lead) % group, high, _ROWS_AT_ONCE):
-            places, homes = [], []
-            for step in range(_ROWS_AT_ONCE):
-                # Beyond the ends, the first and the last row are computed again.
-                row = code.minimum(code.maximum(top + step, low), high - 1)
-                member, place = (row + lead) % group, start.located(row, extents)
-                offset = (row + lead - member) * (result.depth + lanes) + member * lanes
-                place.address(result.place).store(offset)
-                places.append(place)
-                homes.append(place.address(result.a).at(offset, F32))
-            some = _Rows(tiles, places, [each.address(source) for each in places], request.pointer(by_depth), depth)
-            _normalise(some, _inverse_scales(some, result), homes, result)
-    count = sizes.product(rows.values())
-    kernel = generator.finish("balance", count, count * (result.depth * _ROW_WORK))
-    kernel.cost = (0, count * (4 * (depth + result.depth)))
-    return kernel
+class PairedGenerator(ProductGenerator):
+    def __init__(self, given: Multiplication, table: Address, balancing: Balancing) -> None:
+        tiles, self._balancing = given.tiles, balancing
+        # A vector between rows that are read side by side keeps them from meeting in the same sets of the cache.
+        self._row_step = padded_depth(tiles, balancing.depth) + tiles.lanes * (tiles.interleaved == 1)
+        blocking = Blocking.of(given)
+        blocking = blocking._replace(rows=min(blocking.rows, _MOST_ELEMENTS // self._row_step))
+        launch = replace(given.launch, name=f"{given.launch.name} (paired)")
+        super().__init__(given._replace(launch=launch), table, blocking)
+        self._balanced = self.scratch(self._block * self._row_step, FLOAT32)
+        self._notes = self.scratch(self._block * len(balancing.notes), FLOAT32)
+
+    def _begin_block(self, count: Value) -> None:
+        code, tiles, anyone, group = self.code, self._tiles, self.any_request(), self._tiles.interleaved
+        depth, by_depth, _ = self._balancing
+        for top in code.range(0, count, _ROWS_AT_ONCE):
+            # Beyond the end, the last row is computed again. A block has room for it, since it holds whole tiles.
+            given = [
+                self._pointers.at(code.minimum(top + row, count - 1)).load(POINTER) for row in range(_ROWS_AT_ONCE)
+            ]
+            homes = []
+            for row in range(_ROWS_AT_ONCE):
+                member = row % group
+                homes.append(self._balanced.at((top + (row - member)) * self._row_step + member * tiles.lanes, F32))
+                self._pointers.at(top + row).store(homes[-1])
+            some = _Rows(tiles, Place(code, anyone, tiles.lanes), given, anyone.pointer(by_depth), depth)
+            scales, inverses = _scales(some)
+            for row, notes in enumerate(zip(scales, *_normalise(some, inverses, homes), strict=True)):
+                for number, note in enumerate(notes):
+                    self._note(top + row, number).store(note)
+
+    def _recall(self, slot: Value) -> Place:
+        notes = {term: self._note(slot, number).load(F32) for number, term in enumerate(self._balancing.notes)}
+        return super()._recall(slot).at({}, notes)
+
+    def _note(self, slot: Value, number: int) -> Value:
+        return self._notes.at(slot * len(self._balancing.notes) + number, F32)
 
 
 class _Rows(NamedTuple):
     """A row is one chain of steps that wait for each other, so a few run abreast."""
 
     tiles: Tiles
-    places: list[Place]
+    place: Place
     given: list[Value]
     factors: Value
     depth: int
@@ -107,7 +109,7 @@ class _Rows(NamedTuple):
         for k in code.range(0, whole, parts * lanes):
             yield k, weighed(k, [None] * parts)
         if whole < self.depth:
-            masks = [self.places[0].first_lanes(self.depth - whole - part * lanes) for part in range(parts)]
+            masks = [self.place.first_lanes(self.depth - whole - part * lanes) for part in range(parts)]
             yield code.value(whole), weighed(code.value(whole), masks)
 
     def squares(self, type_: Type) -> list[Value]:
@@ -124,22 +126,23 @@ def _parts(tiles: Tiles) -> int:
     return math.lcm(tiles.period, tiles.lanes) // tiles.lanes
 
 
-def _inverse_scales(rows: _Rows, result: Balanced) -> list[Value]:
-    """Notes the scales themselves."""
-    code, inverses = rows.factors.function, []
+def _scales(rows: _Rows) -> tuple[list[Value], list[Value]]:
+    """Each row's, and its inverse."""
+    code, scales, inverses = rows.factors.function, [], []
     totals = [code.variable(each) for each in rows.squares(F32)]
     are_tame = [(each.value > 1 / _WILDEST) & (each.value < _WILDEST) for each in totals]
     with code.when(~reduce(Value.__and__, are_tame)):
         for total, is_tame, wide in zip(totals, are_tame, rows.squares(F64), strict=True):
             total.value = code.select(is_tame, total.value, wide)
-    for place, total in zip(rows.places, totals, strict=True):
+    for total in totals:
         scale = code.maximum(code.intrinsic("sqrt", total.value * (1 / rows.depth)).to(F32), 1e-37)
-        place.address(result.scale).store(code.select(total.value.equals(0), 0.0, scale))
+        scales.append(code.select(total.value.equals(0), 0.0, scale))
         inverses.append(1.0 / scale)
-    return inverses
+    return scales, inverses
 
 
-def _normalise(rows: _Rows, inverses: list[Value], homes: list[Value], result: Balanced) -> None:
+def _normalise(rows: _Rows, inverses: list[Value], homes: list[Value]) -> Iterator[list[Value]]:
+    """Stores the rows. For each start of pairs, it gives every row's sum of those."""
     code, tiles, lanes = rows.factors.function, rows.tiles, rows.tiles.lanes
     parts, starts = _parts(tiles), pair_starts(tiles)
     steps = [[(part * lanes + lane) % tiles.period for lane in range(lanes)] for part in range(parts)]
@@ -152,8 +155,7 @@ def _normalise(rows: _Rows, inverses: list[Value], homes: list[Value], result: B
                 partners = [lane + (step in starts) for lane, step in enumerate(steps[part])]
                 following = x.shuffled(partners, scaled[(part + 1) % parts])
                 totals[part].value = code.multiply_add(x, following, totals[part].value)
-    for start, note in zip(starts, result.pair_sums, strict=True):
+    for start in starts:
         own = [code.value([float(step == start) for step in each], F32) for each in steps]
-        for place, totals in zip(rows.places, products, strict=True):
-            pairs = reduce(Value.__add__, (total.value * mask for total, mask in zip(totals, own, strict=True)))
-            place.address(note).store(across(pairs, Value.__add__))
+        pairs = ((total.value * mask for total, mask in zip(totals, own, strict=True)) for totals in products)
+        yield [across(reduce(Value.__add__, each), Value.__add__) for each in pairs]

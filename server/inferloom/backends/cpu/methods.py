@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from inferloom.backends.cpu.abi import Kernel
+from inferloom.backends.cpu.balancing import PairedGenerator
 from inferloom.backends.cpu.block_microkernels import Microkernels
 from inferloom.backends.cpu.block_products import block_product_kernel
 from inferloom.backends.cpu.blocks import Multiplication
@@ -61,8 +62,8 @@ def product_kernels(
         given = choice.plain(product, Tiles(target, FLOAT32, Method.SPARSE))
         yield SparseGenerator(given, table(given.tiles)).write()
     elif pairing := paired(launch, product, target, weights):
-        yield pairing[0]
-        yield ProductGenerator(pairing[1], table(pairing[1].tiles)).write()
+        given, balancing = pairing
+        yield PairedGenerator(given, table(given.tiles), balancing).write()
     else:
         given = choice.of_floats() if product.zero_points is None else choice.of_integers(*product.zero_points)
         yield from choice.kernels_before()

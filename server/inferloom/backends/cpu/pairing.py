@@ -21,8 +21,7 @@ from typing import Any
 
 import numpy as np
 
-from inferloom.backends.cpu.abi import Kernel
-from inferloom.backends.cpu.balancing import Balanced, balancing_kernel, pair_starts
+from inferloom.backends.cpu.balancing import Balancing, padded_depth, pair_starts
 from inferloom.backends.cpu.blocks import Multiplication
 from inferloom.backends.cpu.memory import Weights
 from inferloom.backends.cpu.microkernels import Method
@@ -31,12 +30,14 @@ from inferloom.backends.cpu.target import Target
 from inferloom.backends.cpu.tiles import Tiles
 from inferloom.backends.lowering.binding import Address
 from inferloom.backends.lowering.launches import Launch, Product
-from inferloom.backends.lowering.terms import FLOAT32, Accumulator, Load, Position, load, substituted, where
+from inferloom.backends.lowering.terms import FLOAT32, Accumulator, Load, Position, Term, load, substituted, where
 from inferloom.backends.lowering.views import View
 from inferloom.graph import sizes
 
 # Below these, preparing A costs more than pairing saves.
 _LEAST_DEPTH, _FEWEST_COLUMNS, _FEWEST_ROWS = 96, 192, 12
+# The prepared rows of a block lie in a worker's own memory.
+_MOST_DEPTH = 2**13
 # Weights are dense if, once scaled, no more than this share of any row or column is smaller than `_SMALL`.
 _MOST_SMALL, _SMALL = 0.3, 0.01
 _MOST_APART = 4
@@ -44,15 +45,17 @@ _MOST_APART = 4
 _TAMEST = 1e-12
 
 
-def paired(launch: Launch, product: Product, target: Target, weights: Weights) -> tuple[Kernel, Multiplication] | None:
-    """The kernel that prepares A, and the product that follows it. None if pairing does not suit this product."""
+def paired(
+    launch: Launch, product: Product, target: Target, weights: Weights
+) -> tuple[Multiplication, Balancing] | None:
+    """The product, and how its A is prepared. None if pairing does not suit this product."""
     b: Any = product.b
     rows = {axis: size for axis, size in enumerate(launch.target.shape) if axis != product.column}
     count = sizes.product(rows.values())
     if (
         not (target.pairs and b.dtype == product.a.buffer.dtype == FLOAT32 and is_weights(b))
         or (product.batch_rank, b.shape[0], math.prod(product.taps.values()), product.a.guard) != (0, 1, 1, None)
-        or math.prod(b.shape[1:-1]) < _LEAST_DEPTH
+        or not _LEAST_DEPTH <= math.prod(b.shape[1:-1]) <= _MOST_DEPTH
         or b.shape[-1] < _FEWEST_COLUMNS
         or (isinstance(count, int) and count < _FEWEST_ROWS)
         or is_whole(b.array())
@@ -62,8 +65,7 @@ def paired(launch: Launch, product: Product, target: Target, weights: Weights) -
 
     tiles, columns = Tiles(target, FLOAT32, Method.PAIRED), b.shape[-1]
     depth = math.prod(b.shape[1:-1])
-    prepared = Balanced.of(tiles, rows, depth)
-    padded = prepared.depth
+    padded = padded_depth(tiles, depth)
     scaled: list[np.ndarray] = []
 
     def fill(array: np.ndarray) -> None:
@@ -86,17 +88,18 @@ def paired(launch: Launch, product: Product, target: Target, weights: Weights) -
         for row, n in enumerate((padded, columns, columns))
     )
 
-    a, row_scale, is_second = prepared.a, prepared.scale, _is_second_vector(Position(product.column), tiles)
-    row_sum = where(is_second if tiles.is_staggered else None, prepared.pair_sums[-1], prepared.pair_sums[0])
+    row_scale, *pair_sums = notes = [Term(FLOAT32, axes=rows) for _ in range(1 + len(pair_starts(tiles)))]
+    is_second = _is_second_vector(Position(product.column), tiles)
+    row_sum = where(is_second if tiles.is_staggered else None, pair_sums[-1], pair_sums[0])
     sums = Accumulator(FLOAT32, axes=product.result.axes)
     result = (sums - row_sum - load(column_sums, [product.column])) * load(by_column, [product.column]) * row_scale
     for k in apart:
         row = View.of(b.array().reshape(depth, columns)[k].copy(), None)
         result += Load(product.a.buffer, product.a.offset + k, product.a.strides) * load(row, [product.column])
-    core = replace(product, result=sums, a=a)
+    core = replace(product, result=sums)
     after = replace(launch, term=substituted(launch.term, product.result, result), core=core)
-    kernel = balancing_kernel(tiles, rows, product.a, depth, Address(by_depth.buffer), prepared)
-    return kernel, Multiplication(after, tiles, panels, padded, Address(a.buffer))
+    given = Multiplication(after, tiles, panels, padded, Address(product.a.buffer))
+    return given, Balancing(depth, Address(by_depth.buffer), notes)
 
 
 def _uneven_rows(matrix: np.ndarray) -> list[int] | None:

@@ -32,6 +32,8 @@ from inferloom.graph import sizes
 
 # The depth of a slab and the rows of a tall block, by whether the tiles are tall. Blocks hold whole tiles.
 _SLAB_DEPTH, _TALL_BLOCK = {False: 768, True: 384}, {False: 240, True: 104}
+# Rows that are one stream lose their prefetching at the end of each slab, so theirs are deeper.
+_STREAMED_DEPTH = 1536
 # A narrow panel does not repay fetching its rows from beyond the second-level cache, so its blocks are lower.
 _NARROW_PANEL, _NARROW_BLOCK = 16, 144
 # Large weights are read once per block, so blocks are tall. With small ones, a low block keeps its rows in the cache.
@@ -55,7 +57,7 @@ class Blocking(NamedTuple):
         assert isinstance(product, Product)
         groups, panels, *_, width = given.panels.shape[product.batch_rank :]
         taps, weights = math.prod(product.taps.values()), _weights(given)
-        slab_taps, slab_depth = 1, (most := _SLAB_DEPTH[tiles.is_tall])
+        slab_taps, slab_depth = 1, (most := _STREAMED_DEPTH if tiles.is_staggered else _SLAB_DEPTH[tiles.is_tall])
         if isinstance(depth, int):
             slab_depth = evenly(divide_up(max(depth, 1), tiles.stretch), most // tiles.stretch) * tiles.stretch
             slab_taps = evenly(taps, most // slab_depth) if slab_depth >= depth else 1
