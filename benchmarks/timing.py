@@ -3,15 +3,20 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
+from operator import call
 from typing import TypeVar
 
 # Idle workers spin before they sleep, and would take cores from the next contestant.
 _PAUSE_SECONDS = 0.2
 _TURN_SECONDS = 0.3
+# How far a steady contestant's median may lie above its best round, and by what factor the rounds may grow.
+_STEADY, _MOST_GROWTH = 1.1, 3
 
 Work = Callable[[], object]
 _Contestant = TypeVar("_Contestant")
 _Run = TypeVar("_Run")
+_Feeds = TypeVar("_Feeds")
 
 
 def seconds(work: Work) -> float:
@@ -23,6 +28,24 @@ def seconds(work: Work) -> float:
 def alternate(contestants: Mapping[str, Work], rounds: int) -> dict[str, list[float]]:
     """For each contestant, the seconds that one call took in each round."""
     return in_turns(contestants, turn, rounds)
+
+
+def until_steady(turns: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    """The seconds that each turn gave, with more rounds for all while the machine disturbs most of anyone's.
+
+    Only a contestant's own times decide that, never who is winning.
+    """
+    times = in_turns(turns, call, rounds)
+    for _ in range(rounds + 2, rounds * _MOST_GROWTH + 1, 2):
+        if all(statistics.median(each) <= min(each) * _STEADY for each in times.values()):
+            break
+        for name, more in in_turns(turns, call, 2).items():
+            times[name] += more
+    return times
+
+
+def turns_on(feeds: _Feeds, contestants: Mapping[str, Callable[[_Feeds], object]]) -> dict[str, Callable[[], float]]:
+    return {name: partial(turn, partial(run, feeds)) for name, run in contestants.items()}
 
 
 def in_turns(

@@ -4,7 +4,6 @@ import statistics
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
-from operator import call
 
 from benchmarks import baseline, inputs, networks
 from benchmarks.accuracy import require_close
@@ -12,7 +11,7 @@ from benchmarks.baseline import BASELINE
 from benchmarks.peers import PEERS
 from benchmarks.report import OVER_BASELINE, Row, Section, mean_row
 from benchmarks.settings import Settings
-from benchmarks.timing import in_turns, median_times, speed_up, turn
+from benchmarks.timing import median_times, speed_up, turns_on, until_steady
 
 WORKLOADS = {
     "minilm": {"1x16": inputs.text(1, 16), "16x64": inputs.text(16, 64)},
@@ -43,8 +42,8 @@ def _measure_network(settings: Settings, name: str, threads: int, stack: ExitSta
     for size, feeds in WORKLOADS[name].items():
         answer = ours(feeds)
         error = max(require_close(answer, run(feeds)) for run in peers.values())
-        turns = {who: partial(turn, partial(run, feeds)) for who, run in (peers | {"inferloom": ours}).items()}
-        times = in_turns(turns | {who: partial(each, feeds) for who, each in others.items()}, call, settings.rounds)
+        turns = turns_on(feeds, peers | {"inferloom": ours})
+        times = until_steady(turns | {who: partial(each, feeds) for who, each in others.items()}, settings.rounds)
         fastest_peer = min((times[peer] for peer in peers), key=statistics.median)
         yield {
             "workload": f"{name} {size}",

@@ -2,7 +2,6 @@
 
 import statistics
 from collections.abc import Iterator
-from functools import partial
 
 from benchmarks import inputs, networks
 from benchmarks.accuracy import require_close, require_same_directions
@@ -10,7 +9,7 @@ from benchmarks.peers import PEERS, Run, onnx_runtime, open_vino
 from benchmarks.report import Row, Section
 from benchmarks.sections.engine import WORKLOADS
 from benchmarks.settings import Settings
-from benchmarks.timing import alternate, milliseconds, speed_up
+from benchmarks.timing import milliseconds, speed_up, turns_on, until_steady
 from inferloom.backends.cpu.target import host
 
 _QUANTISED = "minilm-int8"
@@ -38,7 +37,7 @@ def measure(settings: Settings) -> Iterator[Row]:
 def _row(
     settings: Settings, workload: str, threads: int, peers: dict[str, Run], ours: Run, feeds: inputs.Tensors, error: str
 ) -> Row:
-    times = alternate({who: partial(run, feeds) for who, run in (peers | {"inferloom": ours}).items()}, settings.rounds)
+    times = until_steady(turns_on(feeds, peers | {"inferloom": ours}), settings.rounds)
     fastest = min(peers, key=lambda peer: statistics.median(times[peer]))
     return {
         "workload": workload,

@@ -12,7 +12,7 @@ from benchmarks.isolated import in_new_process
 from benchmarks.peers import PEERS
 from benchmarks.report import Row, Section, mean_row
 from benchmarks.settings import Settings
-from benchmarks.timing import alternate, median_times, seconds, speed_up
+from benchmarks.timing import median_times, seconds, speed_up, turns_on, until_steady
 from benchmarks.workloads import judge, workloads
 
 
@@ -37,7 +37,7 @@ def _measure_network(settings: Settings, name: str) -> Iterator[Row]:
         }
         for size, feeds in workloads(name).items():
             error = check(feeds, network.run(feeds))
-            times = alternate({who: partial(run, feeds) for who, run in contestants.items()}, settings.rounds)
+            times = until_steady(turns_on(feeds, contestants), settings.rounds)
             profile = network.profile(feeds, settings.rounds)
             slow = sum(each.seconds for each in profile if each.step.backend == "reference")
             yield {
