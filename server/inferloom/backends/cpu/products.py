@@ -132,7 +132,7 @@ class ProductGenerator(Blocked):
         code, a = self.code, self._product.a
         pointer = code.variable(self._pointers.at(slot))
         for tap in place.nest(self._product.taps):
-            address = tap.address(a).at(0 if a.shift is None else tap.value(a.shift), stored_type(a.buffer.dtype))
+            address = tap.address(a)
             if a.guard:
                 address = code.select(tap.value(a.guard), address, place.request.pointer(self._given.padding))
             pointer.value.store(address)
