@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import grpc
@@ -164,8 +165,11 @@ def test_a_server_confined_to_one_core_starts_no_compute_workers(served_folder):
     with serve(served_folder / "dense.onnx", program=[sys.executable, "-c", confined]) as server:
         with Client(server.address) as client:
             assert client.infer("dense", {"x": np.ones((10_000, 4))})["positive"].shape == (10_000, 3)
-        threads = [file.read_text() for file in Path(f"/proc/{server.process.pid}/task").glob("*/comm")]
-    assert "inferloom-cpu\n" not in threads
+        threads = []
+        for thread in Path(f"/proc/{server.process.pid}/task").iterdir():
+            with suppress(FileNotFoundError, ProcessLookupError):  # Ended since the listing.
+                threads.append((thread / "comm").read_text())
+    assert threads and "inferloom-cpu\n" not in threads
 
 
 @pytest.mark.models

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -55,7 +56,10 @@ def shared_while(server, client, x=LARGE):
 
 
 def held_regions():
-    links = (os.path.realpath(f"/proc/self/fd/{each}") for each in os.listdir("/proc/self/fd"))
+    links = []
+    for descriptor in os.listdir("/proc/self/fd"):
+        with suppress(FileNotFoundError):  # Closed since the listing.
+            links.append(os.readlink(f"/proc/self/fd/{descriptor}"))
     return [link for link in links if link.startswith(f"{shared_memory.FOLDER.resolve()}/inferloom-")]
 
 
